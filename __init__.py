@@ -1,0 +1,77 @@
+"""Weightlift: sharded checkpoints, LoRA stacks, 8-bit weights and block offload, right or refused by name.
+
+This file is both the ComfyUI pack's entry point and the library's public API. Names are imported on
+first use, so that neither pays for the other.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .loaders.bake import Baked, bake
+    from .loaders.checkpoint.mapping import Checkpoint
+    from .loaders.distributed.broadcast import load_broadcast
+    from .loaders.distributed.chunks import chunk
+    from .loaders.distributed.gather import gather, save_gathered
+    from .loaders.distributed.shard import load_sharded
+    from .loaders.errors import WeightliftError
+    from .loaders.lora.stack import Lora
+    from .loaders.modules import load_into
+    from .loaders.offload.model import Offload, offload_blocks
+    from .loaders.progress import terminal_bar
+    from .loaders.recipe import Recipe
+
+__version__ = "0.1.0"
+WEB_DIRECTORY = "web"
+
+_HOMES = {
+    "Baked": "bake",
+    "Checkpoint": "checkpoint.mapping",
+    "Lora": "lora.stack",
+    "Offload": "offload.model",
+    "Recipe": "recipe",
+    "WeightliftError": "errors",
+    "bake": "bake",
+    "chunk": "distributed.chunks",
+    "gather": "distributed.gather",
+    "load_broadcast": "distributed.broadcast",
+    "load_into": "modules",
+    "load_sharded": "distributed.shard",
+    "offload_blocks": "offload.model",
+    "save_gathered": "distributed.gather",
+    "terminal_bar": "progress",
+}
+__all__ = [
+    "Baked",
+    "Checkpoint",
+    "Lora",
+    "Offload",
+    "Recipe",
+    "WeightliftError",
+    "bake",
+    "chunk",
+    "gather",
+    "load_broadcast",
+    "load_into",
+    "load_sharded",
+    "offload_blocks",
+    "save_gathered",
+    "terminal_bar",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".loaders.{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+async def comfy_entrypoint() -> Any:
+    """What ComfyUI calls to get the nodes."""
+    from .nodes import extension
+
+    return extension.Weightlift()

@@ -1,0 +1,118 @@
+"""The `weightlift` command."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from . import __version__
+from .loaders.errors import WeightliftError
+
+if TYPE_CHECKING:
+    from .loaders.lora.stack import Lora
+
+_FORMATS = ("fp8_e4m3fn", "fp8_e5m2", "int8", "mxfp8")  # spelled out, so that --help does not wait for torch
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="weightlift", description="Inspect and bake checkpoints and LoRAs.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    inspect = commands.add_parser("inspect", help="say what a checkpoint and its LoRAs are, from their headers")
+    bake = commands.add_parser("bake", help="merge shards and LoRAs, quantize, and write the result")
+    for command in (inspect, bake):
+        command.add_argument("source", metavar="SOURCE", help="any file of a set, its index, its folder, or a Hub id")
+        command.add_argument("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="may be repeated")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    bake.add_argument(
+        "--format", choices=_FORMATS, help="quantize the linear layers inside blocks (default: keep dtypes)"
+    )
+    split = bake.add_mutually_exclusive_group()
+    split.add_argument("--max-shard-size", metavar="SIZE", help="write shards of at most this size, such as 5GB")
+    split.add_argument("--per-block", action="store_true", help="write one file per block")
+    bake.add_argument("-o", "--output", required=True, metavar="OUT", help="a .safetensors file, or a folder for a set")
+    bake.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    bake.add_argument("--include-keys", metavar="KEYS", help="quantize these layers instead: substrings or globs")
+    bake.add_argument("--exclude-keys", metavar="KEYS", help="keep these layers in full precision")
+    bake.add_argument("--fast-matmul", action="store_true", help="let ComfyUI quantize activations too")
+    bake.add_argument("--strict", action="store_true", help="refuse a LoRA that does not apply in full")
+    return parser
+
+
+def split_strength(argument: str) -> tuple[str, float]:
+    """`FILE[:STRENGTH]`. Only a number after the last colon is a strength, so drive letters stay in the path."""
+    path, _, strength = argument.rpartition(":")
+    try:
+        return (path, float(strength)) if path and not os.path.exists(argument) else (argument, 1.0)
+    except ValueError:
+        return argument, 1.0
+
+
+def _loras(arguments: argparse.Namespace) -> "list[Lora]":
+    from .loaders.lora.stack import Lora
+
+    return [Lora(*split_strength(argument)) for argument in arguments.lora]
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from .loaders.inspection import Inspection
+
+    found = Inspection(arguments.source, _loras(arguments))
+    print(json.dumps(found.as_json(), indent=2) if arguments.json else "\n".join(found.lines()))
+    found.weights.check_complete()
+
+
+def _bake(arguments: argparse.Namespace) -> None:
+    from .loaders.bake import bake
+    from .loaders.distributed.world import torchrun_group
+    from .loaders.progress import terminal_bar
+    from .loaders.recipe import Recipe
+
+    recipe = Recipe(
+        arguments.source,
+        _loras(arguments),
+        arguments.format,
+        quantize_include=arguments.include_keys,
+        quantize_exclude=arguments.exclude_keys,
+        fast_matmul=arguments.fast_matmul,
+        strict=arguments.strict,
+    )
+    with torchrun_group() as group:
+        speaks = group is None or group.rank() == 0
+        with terminal_bar("bake") if speaks else nullcontext() as progress:
+            baked = bake(
+                recipe,
+                arguments.output,
+                max_shard_size=arguments.max_shard_size,
+                per_block=arguments.per_block,
+                overwrite=arguments.overwrite,
+                progress=progress,
+                group=group,
+            )
+    if speaks:
+        print(baked.report)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    if argv is None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, on any console
+    try:
+        (_inspect if arguments.command == "inspect" else _bake)(arguments)
+    except (WeightliftError, OSError) as error:
+        print(f"weightlift: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("weightlift: stopped", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The loader core. Nothing under this package imports ComfyUI."""

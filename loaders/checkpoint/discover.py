@@ -1,0 +1,186 @@
+"""From a path to the set of files that it stands for."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .. import text
+from ..errors import WeightliftError
+from .grouping import Group, group_files, is_index, is_weights
+from .index import read_index
+
+PIPELINE_FILE = "model_index.json"
+DENOISERS = ("transformer", "transformer_2", "unet")
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
+COMPANIONS = (*TEXT_ENCODERS, "vae")
+STANDARD_NAMES = ("diffusion_pytorch_model", "model", "pytorch_model", "adapter_model")
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """The files of one checkpoint. A single file is a set of one."""
+
+    folder: Path
+    group: Group
+    alone: bool = False
+    """Whether the folder holds no other checkpoint."""
+    loose: bool = False
+    """Whether nothing but their folder ties the files together."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.group.files]
+
+    @property
+    def variant(self) -> str:
+        stem, _, variant = self.group.name.partition(".")
+        return variant if stem in STANDARD_NAMES else ""
+
+    @property
+    def label(self) -> str:
+        """How errors and reports name the set."""
+        folder = self.folder.absolute()
+        if self.loose:
+            return folder.name
+        standard = self.group.name.split(".")[0] in (*STANDARD_NAMES, "block")
+        single = len(self.group.files) == 1 and not self.group.numbered
+        name = self.group.files[0] if single else self.group.name
+        if not standard:
+            return text.printable(name)
+        inside = [_folder_name(folder.parent)] if folder.name in (*DENOISERS, *COMPANIONS) else []
+        return text.printable("/".join([*inside, _folder_name(folder), *([name] if single or "." in name else [])]))
+
+    @property
+    def pipeline(self) -> Path | None:
+        """The diffusers pipeline folder that this set is a part of."""
+        parent = self.folder.absolute().parent
+        return parent if (parent / PIPELINE_FILE).is_file() else None
+
+    def sidecar(self, name: str) -> Path | None:
+        """A config beside the files, unless it may as well be another checkpoint's."""
+        path = self.folder / name
+        ours = self.alone or self.group.name.split(".")[0].split(" ")[0] in STANDARD_NAMES
+        return path if ours and path.is_file() else None
+
+    @property
+    def watched(self) -> list[Path]:
+        """Every file whose change would change what loads."""
+        configs = [self.sidecar(name) for name in ("config.json", "adapter_config.json")]
+        return [*self.files, *(self.folder / name for name in self.group.indexes), *filter(None, configs)]
+
+
+def find_set(path: Path, variant: str = "", strict: bool = True) -> ShardSet:
+    """The set that a weight file, an index or a folder stands for, whole or not."""
+    if os.path.isdir(path):
+        return _from_folder(path, variant, strict)
+    if not os.path.lexists(path):
+        raise WeightliftError(f"{text.printable(path)} does not exist. Check the path.")
+    if path.name == PIPELINE_FILE:
+        return _from_folder(path.parent, variant, strict)
+    groups = _groups(path.parent)
+    real = [group for group in groups if _is_present(path.parent, group)]
+    for group in groups:
+        if path.name.lower() in map(str.lower, (*group.files, *group.indexes)) and _owns(group, path, groups):
+            return _noting_orphans(ShardSet(path.parent, group, alone=real == [group]), groups, real)
+    return ShardSet(path.parent, Group(path.stem, (path.name,)))
+
+
+def list_sets(root: Path, components: tuple[str, ...] = DENOISERS) -> Iterator[str]:
+    """One path, relative to `root`, for each set under it. Of a pipeline, only these `components` are listed."""
+    seen: set[str] = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:  # a link back to a folder above
+            subfolders.clear()
+            continue
+        seen.add(real)
+        wanted = (name for name in subfolders if PIPELINE_FILE not in names or name in components)
+        subfolders[:] = sorted(name for name in wanted if not name.startswith("."))
+        for group in group_files(names, lambda name: read_index(Path(folder, name))):  # noqa: B023 - used at once
+            if present := [name for name in group.files if name in names]:
+                yield Path(folder, present[0]).relative_to(root).as_posix()
+
+
+def choose(groups: list[Group], variant: str, label: str, strict: bool = True) -> Group:
+    """The checkpoint that a folder stands for. Unless `strict`, the plain files stand in for a missing variant."""
+    if variant:
+        fitting = [group for group in groups if group.name.endswith(f".{variant}")]
+        if strict and not fitting:
+            raise WeightliftError(
+                f"{label} has no '{text.printable(variant)}' variant, only {text.some(g.name for g in groups)}. "
+                "Leave the variant out, or name one of these."
+            )
+        groups = fitting or groups
+    standard = [g for g in groups if g.name.removesuffix(f".{variant}") in STANDARD_NAMES]
+    related = all(group.name.split(".")[0].split(" ")[0] in STANDARD_NAMES for group in groups)
+    if len(groups) > 1 and (len(standard) != 1 or not related):
+        raise WeightliftError(
+            f"{label} holds {len(groups)} checkpoints ({text.some((g.files[0] for g in groups), 4)}). "
+            "Pick a file of the one that you want."
+        )
+    return groups[0] if len(groups) == 1 else standard[0]
+
+
+def _from_folder(folder: Path, variant: str, strict: bool) -> ShardSet:
+    label = text.printable(folder.absolute().name)
+    groups = _groups(folder)
+    real = [group for group in groups if _is_present(folder, group)]
+    if (folder / PIPELINE_FILE).is_file() or not groups:
+        inner = [name for name in DENOISERS if (folder / name).is_dir()]
+        if len(inner) > 1:
+            raise WeightliftError(f"{label} holds {' and '.join(inner)}. Pick one, as in {label}/{inner[0]}.")
+        if inner:
+            return _from_folder(folder / inner[0], variant, strict)
+    if not groups:
+        raise WeightliftError(f"{label} holds no weight files. Pick the folder that has the .safetensors files.")
+    if not real:
+        return ShardSet(folder, groups[0], alone=True)
+    candidates = [group for group in real if group.is_safetensors] or real
+    stems = {group.name.split(".")[0].split(" (")[0] for group in candidates}
+    free = not any(group.numbered or group.indexes for group in candidates)
+    if free and not variant and len(candidates) > 1 and not stems <= set(STANDARD_NAMES):
+        files = tuple(group.files[0] for group in candidates)
+        return ShardSet(folder, Group(folder.name, files), alone=True, loose=True)
+    chosen = ShardSet(folder, choose(candidates, variant, label, strict), alone=len(candidates) == 1)
+    return _noting_orphans(chosen, groups, real)
+
+
+def _groups(folder: Path) -> list[Group]:
+    try:
+        names = [name for name in os.listdir(folder) if is_weights(name) or is_index(name)]
+    except OSError as error:
+        raise WeightliftError(
+            f"{text.printable(folder)} cannot be listed ({error.strerror}). Check the path."
+        ) from None
+    return group_files((n for n in names if not os.path.isdir(folder / n)), lambda name: read_index(folder / name))
+
+
+def _is_present(folder: Path, group: Group) -> bool:
+    return any(os.path.lexists(folder / name) for name in group.files if "\0" not in name)
+
+
+def _owns(group: Group, path: Path, groups: list[Group]) -> bool:
+    """A name in other letter case picks a group only where no group has that exact name."""
+    exact = [other for other in groups if path.name in (*other.files, *other.indexes)]
+    return not exact or group is exact[0]
+
+
+def _noting_orphans(found: ShardSet, groups: list[Group], real: list[Group]) -> ShardSet:
+    """Say so when the only index beside a numbered set names files that are not there."""
+    orphans = [group.index for group in groups if group.index and group not in real]
+    if not (found.alone and found.group.numbered and not found.group.index and len(orphans) == 1):
+        return found
+    orphans[0].check_confined()
+    return replace(
+        found, notes=(f"{orphans[0].name} is stale: it names files that are not here; the headers are used",)
+    )
+
+
+def _folder_name(folder: Path) -> str:
+    """A folder's name; for a snapshot in the Hub cache, its repository's."""
+    repository = folder.parent.parent.name
+    if folder.parent.name == "snapshots" and repository.startswith("models--"):
+        return repository.removeprefix("models--").replace("--", "/")
+    return folder.name

@@ -1,0 +1,115 @@
+"""One weight file on disk: mapped, or read by offset, and never trusted to stay the same."""
+
+import logging
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import WeightliftError
+from . import pages
+
+Stamp = tuple[int, int, int]
+
+_WARM_BYTES = 1 << 20
+
+
+def stamp(path: Path) -> Stamp | None:
+    """What changes when a file is written to or replaced. None if there is no such file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class WeightFile:
+    """A file as it was when its header was read. It is open only while it is mapped or being read."""
+
+    def __init__(self, path: Path, who: str, use_mmap: bool) -> None:
+        found = stamp(path)
+        if found is None or not path.is_file():
+            raise WeightliftError(f"{who} is missing, or is a link to a file that is gone. Download it again.")
+        self.path = path.absolute()
+        self.who = who
+        self.stamp = found
+        self._use_mmap = use_mmap
+        self._mapping: weakref.ref[mmap.mmap] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
+    @property
+    def changed(self) -> bool:
+        return stamp(self.path) != self.stamp
+
+    def check(self) -> None:
+        if self.changed:
+            raise WeightliftError(f"{self.who} was changed or removed after it was opened. Load it again.")
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        self.check()
+        try:
+            with self.path.open("rb") as stream:
+                yield stream
+        except OSError as error:
+            raise WeightliftError(
+                f"{self.who} cannot be read ({error.strerror or error}). Check the file and its disk, then try again."
+            ) from None
+        self.check()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self.open() as stream:
+            stream.seek(offset)
+            complete = stream.readinto(buffer) == len(buffer)  # type: ignore[attr-defined]
+        if not complete:
+            raise WeightliftError(f"{self.who} ended early while it was read. Check the file and its disk.")
+
+    def warm(self, offset: int, length: int) -> None:
+        """Have the system fetch a range from the disk, ahead of the read that needs it."""
+        with self.open() as stream:
+            stream.seek(offset)
+            for start in range(offset, offset + length, _WARM_BYTES):
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(stream.fileno(), start, _WARM_BYTES, os.POSIX_FADV_WILLNEED)
+                else:
+                    stream.read(_WARM_BYTES)
+
+    def mapping(self) -> mmap.mmap | None:
+        """The file's copy-on-write mapping, which lives as long as its views. None when plain reads replace it."""
+        if not self._use_mmap:
+            return None
+        self.check()
+        with self._lock:
+            mapped = self._mapping() if self._mapping else None
+            if mapped is None:
+                with self.open() as stream:
+                    try:
+                        mapped = pages.map_private(stream.fileno())
+                        self._mapping = weakref.ref(mapped)
+                    except (OSError, ValueError, OverflowError) as error:
+                        logging.getLogger(__name__).warning("%s cannot be mapped (%s); reading it.", self.who, error)
+                        self._use_mmap = False
+            return mapped
+
+
+class Watch:
+    """Files that are in use, for as long as something else holds them."""
+
+    def __init__(self) -> None:
+        self.files: weakref.WeakSet[WeightFile] = weakref.WeakSet()
+        self._losses = 0
+
+    def losses(self) -> int:
+        """How many have changed while in use. Whatever was built on one must be built again."""
+        for file in [file for file in self.files if file.changed]:
+            self.files.discard(file)
+            self._losses += 1
+        return self._losses

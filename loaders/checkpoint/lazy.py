@@ -1,0 +1,193 @@
+"""Tensors that are read when asked for, whole or by rows: in a file, in memory, or made of others."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from . import pages
+from .files import WeightFile
+from .spec import Spec, as_buffer
+
+_ORIGIN = "_weightlift_origin"
+_STAGING_BYTES = 4 << 20
+_SAMPLE_BYTES = 4096
+_local = threading.local()
+
+
+class LazyTensor(ABC):
+    spec: Spec
+    who: str
+    """The file that errors about this tensor name."""
+
+    @abstractmethod
+    def read_rows(self, start: int, out: torch.Tensor) -> None:
+        """Fill the contiguous matrix `out`, of any dtype and on any device, with the rows from `start`."""
+
+    @abstractmethod
+    def identity(self) -> object:
+        """Plain data and tensors that differ whenever the values do; the makings of a cache key."""
+
+    def load(self) -> torch.Tensor:
+        """The whole tensor, without a copy where that is possible."""
+        return self.read()
+
+    def read(self) -> torch.Tensor:
+        """The whole tensor, in memory of its own."""
+        out = self.spec.empty()
+        self.read_rows(0, out.view(self.spec.rows, self.spec.columns))
+        return out
+
+    def warm(self, start: int, stop: int) -> None:  # noqa: B027 - only files have anything to do
+        """Get ready for a read of these rows."""
+
+
+class FileTensor(LazyTensor):
+    def __init__(self, file: WeightFile, spec: Spec, offset: int) -> None:
+        self.file = file
+        self.spec = spec
+        self.offset = offset
+        self.who = file.who
+
+    def load(self) -> torch.Tensor:
+        usable = self.spec.nbytes and self.offset % self.spec.dtype.itemsize == 0
+        mapped = self.file.mapping() if usable else None
+        if mapped is None:
+            return self.read()
+        view = torch.frombuffer(mapped, dtype=torch.uint8, count=self.spec.nbytes, offset=self.offset)
+        return self.claim(self.spec.over(view))
+
+    def claim(self, view: torch.Tensor) -> torch.Tensor:
+        """Record that `view` is a mapping of this tensor's bytes."""
+        setattr(view.untyped_storage(), _ORIGIN, self)
+        return view
+
+    def read_rows(self, start: int, out: torch.Tensor) -> None:
+        if not out.numel():
+            return
+        position = self.offset + start * self.spec.columns * self.spec.dtype.itemsize
+        if out.dtype == self.spec.dtype and out.device.type == "cpu":
+            self.file.read_into(position, as_buffer(out))
+            return
+        if not hasattr(_local, "staging"):
+            _local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
+        for part in out.view(-1).split(_STAGING_BYTES // self.spec.dtype.itemsize):
+            raw = _local.staging[: part.numel() * self.spec.dtype.itemsize]
+            self.file.read_into(position, as_buffer(raw))
+            part.copy_(raw.view(self.spec.dtype))
+            position += raw.numel()
+
+    def warm(self, start: int, stop: int) -> None:
+        row = self.spec.columns * self.spec.dtype.itemsize
+        self.file.warm(self.offset + start * row, (stop - start) * row)
+
+    def identity(self) -> object:
+        return str(self.file.path), self.file.stamp, self.offset, self.spec
+
+
+class HeldTensor(LazyTensor):
+    """A tensor that already exists."""
+
+    def __init__(self, tensor: torch.Tensor, who: str) -> None:
+        self.tensor = tensor.detach()
+        self.spec = Spec.of(tensor)
+        self.who = who
+
+    def load(self) -> torch.Tensor:
+        return self.tensor
+
+    def read_rows(self, start: int, out: torch.Tensor) -> None:
+        check(self.tensor)
+        rows = self.tensor[start : start + len(out)] if self.spec.shape else self.tensor
+        out.view(rows.shape).copy_(rows)
+        release(rows)
+
+    def identity(self) -> object:
+        return identify(self.tensor)
+
+
+class JoinedTensor(LazyTensor):
+    """Ranges of rows from other tensors, one under the other."""
+
+    def __init__(self, parts: Sequence[tuple[LazyTensor, int, int]]) -> None:
+        first = parts[0][0]
+        dtypes = {part.spec.dtype for part, _, _ in parts}
+        rows = sum(length for _, _, length in parts)
+        self.parts = parts
+        self.spec = Spec((rows, *first.spec.shape[1:]), first.spec.dtype if len(dtypes) == 1 else torch.float32)
+        self.who = first.who
+
+    def _overlaps(self, start: int, stop: int) -> list[tuple[LazyTensor, int, int, int]]:
+        found, position = [], 0
+        for part, first, length in self.parts:
+            low, high = max(start, position), min(stop, position + length)
+            if low < high:
+                found.append((part, first + low - position, low - start, high - low))
+            position += length
+        return found
+
+    def read_rows(self, start: int, out: torch.Tensor) -> None:
+        for part, source, target, length in self._overlaps(start, start + len(out)):
+            part.read_rows(source, out[target : target + length])
+
+    def warm(self, start: int, stop: int) -> None:
+        for part, source, _, length in self._overlaps(start, stop):
+            part.warm(source, source + length)
+
+    def identity(self) -> object:
+        return [(part.identity(), first, length) for part, first, length in self.parts]
+
+
+def origin(tensor: torch.Tensor) -> FileTensor | None:
+    """The stored tensor that `tensor` is a view of, in whole or in part."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device.type != "cpu" or not tensor.numel():
+        return None
+    return getattr(tensor.untyped_storage(), _ORIGIN, None)
+
+
+def _whole_origin(tensor: torch.Tensor) -> FileTensor | None:
+    stored = origin(tensor)
+    if stored is None or not tensor.is_contiguous() or tensor.nbytes != stored.spec.nbytes:
+        return None
+    return FileTensor(stored.file, Spec.of(tensor), stored.offset)
+
+
+def is_file_backed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor rests in a file, and so takes no memory of its own."""
+    return origin(tensor) is not None and not pages.written(tensor)
+
+
+def wrap(tensor: torch.Tensor, who: str) -> LazyTensor:
+    """The safest way to read a tensor's present values.
+
+    A read by offset takes no resident memory and survives a file that is cut short, but it would miss
+    a change made in place, so it is used only where the system shows that there was none.
+    """
+    stored = _whole_origin(tensor)
+    if stored is not None and pages.written(tensor) is False:
+        return stored
+    return HeldTensor(tensor, stored.who if stored else who)
+
+
+def identify(tensor: torch.Tensor) -> object:
+    """A tensor's place in its file if that stands for its values, or else the tensor."""
+    stored = _whole_origin(tensor)
+    changed = pages.written(tensor) if stored else True
+    if stored is None or changed:
+        return tensor
+    stored.file.check()
+    return stored.identity(), as_buffer(tensor)[:_SAMPLE_BYTES].hex() if changed is None else None
+
+
+def check(tensor: torch.Tensor) -> None:
+    """Refuse a view whose file has changed: reading it would give other values, or kill the process."""
+    stored = origin(tensor)
+    if stored is not None:
+        stored.file.check()
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Let go of the pages that reading a view made resident."""
+    if origin(tensor) is not None and tensor.is_contiguous():
+        pages.release(tensor)

@@ -1,0 +1,186 @@
+"""Writing a checkpoint as one file, shards or a file per block, so that a failure leaves nothing that looks whole."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from .. import text
+from ..errors import WeightliftError
+from ..quant.layers import block_of
+from .grouping import REST_FILE, SAFETENSORS
+from .spec import Spec
+from .writer import FileLayout, check_space, writing
+
+_INDEX = "model.safetensors.index.json"
+_OURS = re.compile(rf"(model-\d+-of-\d+|block_\d+|{REST_FILE})\.safetensors|{re.escape(_INDEX)}")
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(KB|MB|GB)", re.I)
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes from a size such as "5GB"."""
+    parsed = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
+    nbytes = int(float(parsed[1]) * 1000 ** ("KMG".index(parsed[2][0].upper()) + 1)) if parsed else size
+    if not isinstance(nbytes, int) or nbytes <= 0:
+        raise WeightliftError(f"'{size}' is not a shard size. Give one in KB, MB or GB, such as 5GB.")
+    return nbytes
+
+
+class Output:
+    """The files of one checkpoint. `begin`, `write` every tensor, then `commit`; or `discard`.
+
+    `token` makes the temporary names, and is the same in all processes that write together.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        specs: Mapping[str, Spec],
+        metadata: Mapping[str, str],
+        token: str,
+        max_shard_size: str | int | None = None,
+        per_block: bool = False,
+    ) -> None:
+        if per_block and max_shard_size is not None:
+            raise WeightliftError(f"{path}: a set is split by size or by block, not both. Choose one.")
+        self.path = path
+        self.is_set = per_block or max_shard_size is not None
+        self.folder = path if self.is_set else path.parent
+        if per_block:
+            groups = _by_block(specs, path)
+        elif max_shard_size is not None:
+            groups = _by_size(specs, parse_size(max_shard_size))
+        else:
+            groups = {path.name: list(specs)}
+        self.layouts = {file: FileLayout({n: specs[n] for n in names}, metadata) for file, names in groups.items()}
+        self._file_of = {name: file for file, names in groups.items() for name in names}
+        self._token = token
+        self._made: list[Path] = []
+
+    @property
+    def size(self) -> int:
+        return sum(layout.size for layout in self.layouts.values())
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.layouts]
+
+    def begin(self, inputs: Iterable[Path], overwrite: bool) -> None:
+        self._check_target(inputs, overwrite)
+        with writing(self.path):
+            self._made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for name in os.listdir(self.folder):
+                left = re.fullmatch(r"\.(.+)\.[0-9a-f]{8}\.partial", name)
+                if left and (left[1] in self.layouts or (self.is_set and _OURS.fullmatch(left[1]))):
+                    (self.folder / name).unlink()  # from a run that was killed
+            check_space(self.folder, self.size, "Free some space, or choose another folder.")
+            for name in self.layouts:
+                self._temporary(name).touch()
+
+    def check_shared(self) -> None:
+        if not all(self._temporary(name).exists() for name in self.layouts):
+            raise WeightliftError(f"{self.folder} is not the same folder on every rank. Write to a shared disk.")
+
+    def write(self, name: str, tensor: torch.Tensor) -> None:
+        file = self._file_of[name]
+        with writing(self.path):
+            self.layouts[file].write(self._temporary(file), name, tensor)
+
+    def commit(self, overwrite: bool) -> None:
+        """Rename last. The index goes first and the file for the rest last, so any part of a set reads as a part."""
+        self._check_target((), overwrite)
+        with writing(self.path):
+            for name, layout in self.layouts.items():
+                layout.seal(self._temporary(name))
+            if self.is_set:
+                total = sum(spec.nbytes for layout in self.layouts.values() for spec in layout.specs.values())
+                index = {"metadata": {"total_size": total}, "weight_map": self._file_of}
+                self._temporary(_INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+            # Old and new shards must never stand together under names that fit.
+            old = {
+                path: path.with_name(f".{path.name}.{self._token}.replaced") for path in self._existing() if self.is_set
+            }
+            new = {self._temporary(name): self.folder / name for name in [_INDEX] * self.is_set + list(self.layouts)}
+            _rename_all([*old.items(), *new.items()])
+            for aside in old.values():
+                aside.unlink()
+
+    def discard(self) -> None:
+        for name in (*self.layouts, _INDEX):
+            with suppress(OSError):
+                self._temporary(name).unlink()
+        for folder in self._made:
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _temporary(self, name: str) -> Path:
+        return self.folder / f".{name}.{self._token}.partial"
+
+    def _existing(self) -> list[Path]:
+        if not self.is_set:
+            return [self.path] if os.path.lexists(self.path) else []
+        return (
+            [self.path / name for name in os.listdir(self.path) if _OURS.fullmatch(name)] if self.path.is_dir() else []
+        )
+
+    def _check_target(self, inputs: Iterable[Path], overwrite: bool) -> None:
+        if self.path.is_file() if self.is_set else self.path.is_dir():
+            needs = "a file, and a set needs a folder" if self.is_set else "a folder, and one file needs a file name"
+            raise WeightliftError(f"{self.path} is {needs}. Choose another name.")
+        if not self.is_set and not self.path.name.lower().endswith(SAFETENSORS):
+            raise WeightliftError(f"{self.path} does not end in .safetensors, so loaders would misread it. Add that.")
+        existing = [path for path in self._existing() if path.exists()]
+        for source in inputs:
+            if any(os.path.samefile(source, path) for path in existing) or (
+                self.is_set and self.path.is_dir() and os.path.samefile(source.parent, self.path)
+            ):
+                raise WeightliftError(
+                    f"{self.path} is, or holds, this job's own input ({source.name}). Choose another name."
+                )
+        if existing and not overwrite:
+            raise WeightliftError(
+                f"{existing[0]} already exists. Choose another name, or ask to overwrite it (--overwrite)."
+            )
+
+
+def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Make every move, or undo those that were made."""
+    done: list[tuple[Path, Path]] = []
+    try:
+        for source, target in moves:
+            source.replace(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.replace(source)
+        raise
+
+
+def _by_size(specs: Mapping[str, Spec], limit: int) -> dict[str, list[str]]:
+    shards: list[list[str]] = []
+    used = 0
+    for name, spec in specs.items():
+        if not shards or used + spec.nbytes > limit:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += spec.nbytes
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
+
+
+def _by_block(specs: Mapping[str, Spec], path: Path) -> dict[str, list[str]]:
+    blocks: dict[str, list[str]] = {}
+    for name in specs:
+        blocks.setdefault(block_of(name) or "", []).append(name)
+    rest = blocks.pop("", [])
+    if not blocks:
+        raise WeightliftError(f"{path}: this model has no numbered blocks. Split it by size instead.")
+    files = {
+        f"block_{number}.safetensors": blocks[block] for number, block in enumerate(sorted(blocks, key=text.natural))
+    }
+    return files | {f"{REST_FILE}.safetensors": rest}

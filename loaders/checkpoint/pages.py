@@ -1,0 +1,46 @@
+"""What the operating system knows about the pages of a mapped file."""
+
+import ctypes
+import mmap
+import sys
+
+import torch
+
+_PAGEMAP_ENTRY = 8
+# The top byte of an entry: 0x80 present, 0x40 swapped, 0x20 belongs to a file.
+_NOT_PRIVATE = bytes(byte for byte in range(256) if not byte & 0xC0 or byte & 0x20)
+_MAP_NORESERVE = 0x4000
+
+
+def map_private(fileno: int) -> mmap.mmap:
+    """Map a file copy-on-write, so that writing to a weight never reaches the file."""
+    if sys.platform == "linux":
+        # Without NORESERVE, a file larger than RAM is refused although almost none of it is ever written.
+        return mmap.mmap(fileno, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(fileno, 0, access=mmap.ACCESS_COPY)
+
+
+def written(tensor: torch.Tensor) -> bool | None:
+    """Whether any page under a view of a file was written to. None where the system does not say."""
+    first = tensor.data_ptr() // mmap.PAGESIZE
+    last = (tensor.data_ptr() + tensor.nbytes - 1) // mmap.PAGESIZE
+    wanted = (last - first + 1) * _PAGEMAP_ENTRY
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            pagemap.seek(first * _PAGEMAP_ENTRY)
+            entries = pagemap.read(wanted)
+    except OSError:
+        return None
+    if len(entries) != wanted:
+        return None
+    return bool(entries[_PAGEMAP_ENTRY - 1 :: _PAGEMAP_ENTRY].translate(None, _NOT_PRIVATE))
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Take a view's pages out of this process's resident memory. Its values stay as they are."""
+    start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    span = ctypes.c_void_p(start), ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.VirtualUnlock(*span)  # on pages that are not locked, this trims them
+    elif written(tensor) is False:
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)

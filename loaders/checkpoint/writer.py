@@ -1,0 +1,79 @@
+"""A safetensors writer that streams: the header is laid out first, and tensors arrive in any order."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from .. import text
+from ..errors import WeightliftError
+from .header import LENGTH_BYTES
+from .spec import DTYPE_CODES, Spec, as_buffer
+
+_ALIGNMENT = 64
+_HEADROOM = 1 << 20
+
+
+class FileLayout:
+    """Where each tensor of one file goes."""
+
+    def __init__(self, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
+        self.specs = dict(specs)
+        entries: dict[str, object] = {"__metadata__": dict(metadata)}
+        starts, position = {}, 0
+        # The format allows no padding, so sizes that would spoil the alignment of what follows go last.
+        for name in sorted(specs, key=lambda n: -math.gcd(specs[n].nbytes, _ALIGNMENT)):
+            spec = specs[name]
+            if spec.dtype not in DTYPE_CODES:
+                raise WeightliftError(f"{name} is {spec.dtype}, which safetensors cannot hold. Leave it out.")
+            span = [position, position + spec.nbytes]
+            entries[name] = {"dtype": DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+            starts[name], position = span
+        body = json.dumps(entries, separators=(",", ":")).encode()
+        body += b" " * (-(LENGTH_BYTES + len(body)) % _ALIGNMENT)
+        self.header = len(body).to_bytes(LENGTH_BYTES, "little") + body
+        self.offsets = {name: len(self.header) + start for name, start in starts.items()}
+        self.size = len(self.header) + position
+
+    def write(self, path: Path, name: str, tensor: torch.Tensor) -> None:
+        """Put one tensor in its place in an existing file. Several processes may do so at once."""
+        if Spec.of(tensor) != self.specs[name]:
+            raise WeightliftError(f"{name} came as {Spec.of(tensor)}, not {self.specs[name]}. Nothing was written.")
+        with path.open("r+b") as stream:
+            stream.seek(self.offsets[name])
+            stream.write(as_buffer(tensor.cpu()))
+
+    def seal(self, path: Path) -> None:
+        """Write the header, without which the file does not open, and make it all last."""
+        with path.open("r+b") as stream:
+            stream.write(self.header)
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def free_space(folder: Path) -> int:
+    return max(shutil.disk_usage(folder).free - _HEADROOM, 0)
+
+
+def check_space(folder: Path, needed: int, remedy: str) -> None:
+    free = free_space(folder)
+    if needed > free:
+        raise WeightliftError(
+            f"{folder} has {text.size(free)} of free space, and {text.size(needed)} is needed. {remedy}"
+        )
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Name the target when the system refuses a write."""
+    try:
+        yield
+    except OSError as error:
+        raise WeightliftError(
+            f"{target} cannot be written ({error.strerror or error}). Free some space, or choose another folder."
+        ) from None

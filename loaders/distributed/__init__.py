@@ -1,0 +1,1 @@
+"""The pass across the ranks of torch.distributed: broadcast, shard and gather."""

@@ -1,0 +1,111 @@
+"""Loading on one rank for all."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from ..checkpoint.mapping import Source
+from ..checkpoint.spec import Spec
+from ..errors import WeightliftError
+from ..job import Job
+from ..pipeline import Pass
+from ..progress import Meter, Progress
+from ..recipe import Recipe, as_recipe
+from .world import Ranks, World
+
+_ALIGNMENT = 256
+BUCKET_BYTES = 64 << 20
+
+
+@dataclass
+class _Bucket:
+    offsets: dict[str, int] = field(default_factory=dict)
+    nbytes: int = 0
+
+
+def load_broadcast(
+    recipe: Recipe | Source | None,
+    group: Ranks = None,
+    *,
+    device: torch.device | str | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+    progress: Progress | None = None,
+) -> dict[str, torch.Tensor]:
+    """A recipe's tensors on every rank, read by the group's first rank alone; the others may pass None.
+
+    They land on `device`: by default this rank's GPU under NCCL, and otherwise the CPU. Tensors that
+    travelled together are views of one buffer. With no process group this is a plain load.
+    """
+    world = World(group)
+    target = torch.device(device) if device is not None else world.device
+    jobs: list[Job] = []
+    specs: Mapping[str, Spec] = {}
+    with world.together():
+        if world.rank == 0:
+            if recipe is None:
+                raise WeightliftError("The first rank was given nothing to load. Pass it a recipe or a path.")
+            plan = as_recipe(recipe).plan()
+            plan.stack.check_values()
+            jobs, specs = plan.jobs, plan.specs
+    specs, bucket_bytes = world.exchange((specs, bucket_bytes))[0]
+    buckets = _buckets(specs, bucket_bytes)
+    meter, tensors = Meter(progress, sum(bucket.nbytes for bucket in buckets)), {}
+    filled = _filled(jobs, specs, buckets, world)
+    with ThreadPoolExecutor(1, "weightlift-broadcast") as reader, world.together():
+        staging = torch.empty(bucket_bytes if world.device.type != "cpu" else 0, dtype=torch.uint8, device=world.device)
+        coming = reader.submit(next, filled, None) if world.rank == 0 else None
+        for bucket in buckets:
+            buffer: torch.Tensor | None
+            if coming is None:
+                buffer = torch.empty(
+                    bucket.nbytes, dtype=torch.uint8, device=target if target == world.device else "cpu"
+                )
+            else:
+                buffer, coming = coming.result(), reader.submit(next, filled, None)
+            assert buffer is not None
+            world.agree()
+            _send(buffer, staging, world)
+            buffer = buffer.to(target)
+            tensors.update({name: specs[name].over(buffer, offset) for name, offset in bucket.offsets.items()})
+            meter.advance(bucket.nbytes)
+    return tensors
+
+
+def _buckets(specs: Mapping[str, Spec], limit: int) -> list[_Bucket]:
+    buckets: list[_Bucket] = []
+    for name, spec in specs.items():
+        if not buckets or (buckets[-1].nbytes and buckets[-1].nbytes + spec.nbytes > limit):
+            buckets.append(_Bucket())
+        buckets[-1].offsets[name] = buckets[-1].nbytes
+        buckets[-1].nbytes += spec.nbytes + -spec.nbytes % _ALIGNMENT
+    return buckets
+
+
+def _filled(jobs: list[Job], specs: Mapping[str, Spec], buckets: list[_Bucket], world: World) -> Iterator[torch.Tensor]:
+    """Each bucket's bytes in turn. A tensor that is only copied is read straight into its place."""
+    copies = {job.name: job for job in jobs if job.is_copy}
+    results = Pass(world.compute_device).run_all([job for job in jobs if not job.is_copy])
+    made = (tensor for result in results for tensor in result.tensors().values())
+    for bucket in buckets:
+        buffer = torch.empty(bucket.nbytes, dtype=torch.uint8, device="cpu")
+        for name, offset in bucket.offsets.items():
+            spec = specs[name]
+            if name in copies:
+                copies[name].source.read_rows(0, spec.over(buffer, offset).view(spec.rows, spec.columns))
+            else:
+                spec.over(buffer, offset).copy_(next(made))
+        yield buffer
+
+
+def _send(buffer: torch.Tensor, staging: torch.Tensor, world: World) -> None:
+    """Broadcast a buffer, through `staging` where it is not on the device that the backend needs."""
+    step = len(staging) or len(buffer) or 1
+    for part in buffer.split(step):
+        wire = part if part.device == world.device else staging[: len(part)]
+        if wire is not part and world.rank == 0:
+            wire.copy_(part)
+        world.broadcast(wire)
+        if wire is not part and world.rank != 0:
+            part.copy_(wire)

@@ -1,0 +1,5 @@
+"""The one error type that bad input raises."""
+
+
+class WeightliftError(Exception):
+    """Input was refused. The message names the file, the cause and the remedy."""

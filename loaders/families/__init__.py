@@ -1,0 +1,35 @@
+"""One table of names per model family, serving checkpoints and LoRAs alike."""
+
+from collections.abc import Iterable
+
+from .flux import FLUX
+from .hunyuan_video import FRAMEPACK, HUNYUAN_VIDEO
+from .ltx_video import LTX_VIDEO
+from .named_only import FLUX_2, SD_1, SD_3, SDXL
+from .qwen_image import QWEN_IMAGE
+from .table import Family, split_leaf
+from .wan import WAN
+from .z_image import Z_IMAGE
+
+# The first that fits wins, so a family comes before any whose markers it also has.
+FAMILIES = (FLUX_2, WAN, FRAMEPACK, HUNYUAN_VIDEO, FLUX, QWEN_IMAGE, Z_IMAGE, LTX_VIDEO, SD_3, SDXL, SD_1)
+
+
+def modules_of(names: Iterable[str]) -> set[str]:
+    return {split_leaf(name)[0] for name in names}
+
+
+def detect(names: Iterable[str]) -> Family | None:
+    """The family of a model with these tensor names."""
+    modules = modules_of(names)
+    return next((family for family in FAMILIES if any(modules.issuperset(group) for group in family.markers)), None)
+
+
+def describes_any(names: Iterable[str], candidates: Iterable[str]) -> bool | None:
+    """Whether any candidate is a name that this model's family has; None if the family has no table."""
+    modules = modules_of(names)
+    family = detect(modules)
+    if family is None or not family.rows:
+        return None
+    layout = family.layout_of(modules)
+    return any(family.find(module, layout) for module in modules_of(candidates))

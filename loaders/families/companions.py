@@ -1,0 +1,60 @@
+"""The names of a diffusers pipeline's text encoders and VAE, as ComfyUI has them."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+
+_Rule = tuple[str, str | Callable[[re.Match[str]], str]]
+
+_WAN_SHARED: tuple[_Rule, ...] = (
+    (r"(?<=\d\.)norm1\.", "residual.0."),
+    (r"(?<=\d\.)conv1\.", "residual.2."),
+    (r"(?<=\d\.)norm2\.", "residual.3."),
+    (r"(?<=\d\.)conv2\.", "residual.6."),
+    (r"conv_shortcut", "shortcut"),
+    (r"^quant_conv", "conv1"),
+    (r"^post_quant_conv", "conv2"),
+    (r"conv_in", "conv1"),
+    (r"norm_out", "head.0"),
+    (r"conv_out", "head.2"),
+    (r"mid_block\.resnets\.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
+    (r"mid_block\.attentions\.0", "middle.1"),
+)
+_WAN_21: tuple[_Rule, ...] = (
+    (r"down_blocks", "downsamples"),
+    (r"up_blocks\.(\d)\.resnets\.(\d)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}"),
+    (r"up_blocks\.(\d)\.upsamplers\.0", lambda m: f"upsamples.{4 * int(m[1]) + 3}"),
+)
+_WAN_22: tuple[_Rule, ...] = (
+    (r"(down|up)_blocks\.(\d)\.resnets", r"\1samples.\2.\1samples"),
+    (r"down_blocks\.(\d)\.downsampler", r"downsamples.\1.downsamples.2"),
+    (r"up_blocks\.(\d)\.upsampler", r"upsamples.\1.upsamples.3"),
+)
+
+
+def vae_names(names: Collection[str]) -> dict[str, str]:
+    """ComfyUI converts diffusers' image and HunyuanVideo VAEs itself, but not Wan's, which Qwen-Image shares."""
+    if "decoder.norm_out.gamma" not in names:
+        return _renamed(names, ())
+    nested = any(".upsampler." in name for name in names)
+    return _renamed(names, (*_WAN_SHARED, *(_WAN_22 if nested else _WAN_21)))
+
+
+def text_encoder_names(names: Collection[str]) -> dict[str, str]:
+    """transformers saves a bare CLIP or Llama without the prefix that it has inside a larger model."""
+    rules: tuple[_Rule, ...] = ()
+    if "encoder.layers.0.mlp.fc1.weight" in names:
+        rules = ((r"^(?!text_projection)", "text_model."),)
+    elif "layers.0.input_layernorm.weight" in names and "layers.0.self_attn.sinks" not in names:
+        rules = ((r"^", "model."),)
+    elif "model.language_model.layers.0.self_attn.k_proj.bias" in names:
+        rules = ((r"^model\.language_model\.", "model."), (r"^model\.visual\.", "visual."))
+    elif "encoder.embed_tokens.weight" in names and "shared.weight" not in names:
+        rules = ((r"^encoder\.embed_tokens", "shared"),)
+    return _renamed(names, rules)
+
+
+def _renamed(names: Collection[str], rules: Sequence[_Rule]) -> dict[str, str]:
+    renamed = {name: name for name in names}
+    for pattern, replacement in rules:
+        renamed = {name: re.sub(pattern, replacement, now) for name, now in renamed.items()}
+    return renamed

@@ -1,0 +1,47 @@
+"""What a family's table says is missing from a checkpoint, with no model built."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from .. import text
+from .table import Family, Layout, Match, Row, split_leaf
+
+_MOST_GAPS = 64
+
+
+def missing_tensors(names: Collection[str], family: Family, layout: Layout, config: Mapping[str, Any]) -> list[str]:
+    """Modules that every such model has, blocks that are skipped, and tensors that one block lacks and others have."""
+    leaves: dict[str, set[str]] = defaultdict(set)
+    usual: dict[Row, set[str]] = defaultdict(set)
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for name in names:
+        module, leaf = split_leaf(name)
+        if match := family.find(module, layout):
+            leaves[module].add(leaf)
+            usual[match.row].add(leaf)
+            if match.number:
+                numbers[_block_list(match.row)].add(int(match.number))
+
+    missing: list[str] = []
+    for row in family.rows:
+        expected = usual[row] if usual[row] - {".bias"} else usual[row] | {".weight" if usual[row] else ""}
+        blocks = _blocks(family, _block_list(row), numbers, config) if "#" in row.comfy else [""]
+        # Variants replace a module in all their blocks; one that only some blocks lack is a loss.
+        needed = not row.optional and ("#" not in row.comfy or bool(usual[row]))
+        for number in blocks:
+            modules = Match(row, number).names(layout)
+            if needed or any(module in leaves for module in modules):
+                missing += [module + leaf for module in modules for leaf in expected - leaves.get(module, set())]
+    return sorted(missing, key=text.natural)
+
+
+def _block_list(row: Row) -> str:
+    return row.comfy.partition(".#")[0]
+
+
+def _blocks(family: Family, name: str, numbers: Mapping[str, set[int]], config: Mapping[str, Any]) -> list[str]:
+    present = numbers.get(name, set())
+    declared = config.get(family.depths.get(name, ""))
+    length = max(max(present, default=-1) + 1, declared if type(declared) is int else 0)
+    return [str(number) for number in sorted(present.union(range(min(length, len(present) + _MOST_GAPS))))]

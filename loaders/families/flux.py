@@ -1,0 +1,66 @@
+"""Flux. Its blocks are HunyuanVideo's too; the `original` names here are that family's."""
+
+from dataclasses import replace
+
+from .table import Family, Row, optional, within
+
+
+def embedder(comfy: str, diffusers: str, original: tuple[str, str] = ("mlp.0", "mlp.2")) -> tuple[Row, ...]:
+    first, second = original
+    return within(comfy, diffusers, Row("in_layer", "linear_1", first), Row("out_layer", "linear_2", second))
+
+
+QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
+SHARED = (
+    *embedder("time_in", "time_text_embed.timestep_embedder"),
+    *optional(*embedder("guidance_in", "time_text_embed.guidance_embedder")),
+    *optional(*embedder("vector_in", "time_text_embed.text_embedder", ("in_layer", "out_layer"))),
+    *within(
+        "double_blocks.#",
+        "transformer_blocks.#",
+        Row("img_mod.lin", "norm1.linear", "img_mod.linear"),
+        Row("txt_mod.lin", "norm1_context.linear", "txt_mod.linear"),
+        Row("img_attn.qkv", QKV, "img_attn_qkv"),
+        Row("txt_attn.qkv", ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"), "txt_attn_qkv"),
+        Row("img_attn.norm.query_norm", "attn.norm_q", "img_attn_q_norm"),
+        Row("img_attn.norm.key_norm", "attn.norm_k", "img_attn_k_norm"),
+        Row("txt_attn.norm.query_norm", "attn.norm_added_q", "txt_attn_q_norm"),
+        Row("txt_attn.norm.key_norm", "attn.norm_added_k", "txt_attn_k_norm"),
+        Row("img_attn.proj", "attn.to_out.0", "img_attn_proj"),
+        Row("txt_attn.proj", "attn.to_add_out", "txt_attn_proj"),
+        Row("img_mlp.0", "ff.net.0.proj", "img_mlp.fc1"),
+        Row("img_mlp.2", "ff.net.2", "img_mlp.fc2"),
+        Row("txt_mlp.0", "ff_context.net.0.proj", "txt_mlp.fc1"),
+        Row("txt_mlp.2", "ff_context.net.2", "txt_mlp.fc2"),
+    ),
+    *within(
+        "single_blocks.#",
+        "single_transformer_blocks.#",
+        Row("modulation.lin", "norm.linear", "modulation.linear"),
+        Row("linear1", (*QKV, "proj_mlp")),
+        Row("linear2", "proj_out"),
+        Row("norm.query_norm", "attn.norm_q", "q_norm"),
+        Row("norm.key_norm", "attn.norm_k", "k_norm"),
+    ),
+    Row("final_layer.adaLN_modulation.1", "norm_out.linear", swapped=True),
+    Row("final_layer.linear", "proj_out"),
+)
+DEPTHS = {"double_blocks": "num_layers", "single_blocks": "num_single_layers"}
+
+FLUX = Family(
+    "flux",
+    "Flux",
+    markers=(
+        ("double_blocks.0.img_attn.qkv", "img_in", "time_in.in_layer"),
+        ("double_blocks.0.img_mod.lin", "txt_in", "vector_in.in_layer"),
+        ("single_transformer_blocks.0.proj_mlp", "x_embedder", "time_text_embed.timestep_embedder.linear_1"),
+        ("single_transformer_blocks.0.norm.linear", "context_embedder", "time_text_embed.text_embedder.linear_1"),
+    ),
+    widenable=("img_in", "x_embedder"),
+    depths=DEPTHS,
+    rows=(
+        Row("img_in", "x_embedder"),
+        Row("txt_in", "context_embedder"),
+        *(replace(row, original="") for row in SHARED),
+    ),
+)

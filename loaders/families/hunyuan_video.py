@@ -1,0 +1,52 @@
+"""HunyuanVideo, and FramePack, which is HunyuanVideo in diffusers' names with three more embedders."""
+
+from .flux import DEPTHS, QKV, SHARED, embedder
+from .table import Family, Row, optional, within
+
+_ROWS = (
+    Row("img_in.proj", "x_embedder.proj"),
+    *within(
+        "txt_in",
+        "context_embedder",
+        Row("input_embedder", "proj_in"),
+        *embedder("t_embedder", "time_text_embed.timestep_embedder"),
+        *embedder("c_embedder", "time_text_embed.text_embedder", ("linear_1", "linear_2")),
+        *within(
+            "individual_token_refiner.blocks.#",
+            "token_refiner.refiner_blocks.#",
+            Row("norm1"),
+            Row("norm2"),
+            Row("self_attn.qkv", QKV, "self_attn_qkv"),
+            Row("self_attn.proj", "attn.to_out.0", "self_attn_proj"),
+            Row("mlp.0", "ff.net.0.proj", "mlp.fc1"),
+            Row("mlp.2", "ff.net.2", "mlp.fc2"),
+            Row("adaLN_modulation.1", "norm_out.linear"),
+        ),
+    ),
+    *SHARED,
+)
+
+HUNYUAN_VIDEO = Family(
+    "hunyuanvideo",
+    "HunyuanVideo",
+    markers=(
+        ("txt_in.individual_token_refiner.blocks.0.norm1",),
+        ("txt_in.input_embedder", "img_in.proj"),
+        ("context_embedder.token_refiner.refiner_blocks.0.norm1", "single_transformer_blocks.0.proj_mlp"),
+    ),
+    depths=DEPTHS,
+    rows=_ROWS,
+)
+
+FRAMEPACK = Family(
+    "framepack",
+    "FramePack",
+    markers=(("clean_x_embedder.proj",), ("image_projection.up", "x_embedder.proj")),
+    depths=DEPTHS,
+    runs_in_comfy=False,
+    rows=(
+        *_ROWS,
+        *optional(*(Row(f"clean_x_embedder.{name}") for name in ("proj", "proj_2x", "proj_4x"))),
+        *optional(Row("image_projection.up"), Row("image_projection.down")),
+    ),
+)

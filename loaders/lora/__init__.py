@@ -1,0 +1,1 @@
+"""LoRAs: parse a dialect, match it to weights, compute a delta."""

@@ -1,0 +1,71 @@
+"""Adapter kinds, and building one from a module's tensors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from .base import Adapter, MalformedError, Tensors, require
+from .dense import Diff, Replacement
+from .dora import DoRA
+from .low_rank import LowRank
+from .lycoris import LoHa, LoKr
+
+__all__ = ["Adapter", "Diff", "DoRA", "LoHa", "LoKr", "LowRank", "MalformedError", "Replacement", "build"]
+
+Scale = Callable[[int | None], float]
+"""The trainer's multiplier for a module, given the rank that its tensors show."""
+
+
+def build(tensors: Tensors, scale: Scale, transposed: bool) -> list[tuple[str, Adapter]]:
+    """A module's adapters, each with what it changes: `weight`, `bias` or `modulation`.
+
+    `transposed` is for layers that store their weight as [in, out].
+    """
+    main = _main(tensors, scale, transposed)
+    if "dora_scale" in tensors:
+        if main is None:
+            raise MalformedError("has a DoRA scale, and the factors that go with it are missing")
+        main = DoRA(main, tensors["dora_scale"])
+    found = [("weight", main)] if main else []
+    if "up_bias" in tensors:
+        found.append(("bias", Diff(tensors["up_bias"], scale(main.rank) if main else 1.0)))
+    for role, target, kind in _WHOLE:
+        if role in tensors:
+            found.append((target, kind(tensors[role])))
+    if not found:
+        raise MalformedError(f"has only {' and '.join(tensors)}, and its factors are missing")
+    return found
+
+
+_WHOLE = (
+    ("diff", "weight", Diff),
+    ("diff_b", "bias", Diff),
+    ("diff_m", "modulation", Diff),
+    ("set_weight", "weight", Replacement),
+    ("set_bias", "bias", Replacement),
+)
+
+
+def _main(tensors: Tensors, scale: Scale, transposed: bool) -> Adapter | None:
+    kinds = {role.partition("_")[0] for role in tensors if role != "up_bias"}
+    adapter: LowRank | LoHa | LoKr
+    if "embedding" in kinds:
+        down, up = require(tensors, "embedding_down", "embedding_up")
+        adapter = LowRank(down.flatten(1).T, up.flatten(1).T)
+    elif kinds & {"up", "down", "mid"}:
+        up, down = require(tensors, "up", "down")
+        adapter = LowRank(down.flatten(1).T, up.flatten(1).T) if transposed else LowRank(up, down, tensors.get("mid"))
+    elif "hada" in kinds:
+        adapter = LoHa(_part(tensors, "hada_w1", "hada_t1"), _part(tensors, "hada_w2", "hada_t2"))
+    elif "lokr" in kinds:
+        adapter = LoKr(_part(tensors, "lokr_w1", "lokr_t1"), _part(tensors, "lokr_w2", "lokr_t2"))
+    else:
+        return None
+    return replace(adapter, scale=scale(adapter.rank))
+
+
+def _part(tensors: Tensors, role: str, core: str) -> Adapter:
+    """One of a LyCORIS adapter's two parts: whole, or as two factors, which a Tucker core holds transposed."""
+    if role in tensors:
+        return Diff(require(tensors, role)[0])
+    up, down = require(tensors, f"{role}_a", f"{role}_b")
+    return LowRank(up.flatten(1).T, down, tensors[core]) if core in tensors else LowRank(up, down)

@@ -1,0 +1,31 @@
+"""Whole tensors: a difference to add, or a value that takes the weight's place."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .base import Adapter
+
+
+@dataclass(frozen=True, eq=False)
+class Diff(Adapter):
+    kind = "diff"
+    values: torch.Tensor
+    scale: float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape) or (1,)
+
+    def delta(self, start: int, stop: int) -> torch.Tensor:
+        return self.values.reshape(self.shape[0], -1)[start:stop] * self.scale
+
+
+@dataclass(frozen=True, eq=False)
+class Replacement(Diff):
+    """Takes the weight's place at any strength but zero, as in stock ComfyUI."""
+
+    kind = "replacement"
+
+    def norm(self) -> float:
+        return 0.0

@@ -1,0 +1,100 @@
+"""The trainer's scale where it is not a tensor: PEFT's config, in the header or in adapter_config.json."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .. import text
+from ..checkpoint import safe_json
+from ..checkpoint.mapping import Checkpoint
+from ..errors import WeightliftError
+
+_METADATA_KEY = "lora_adapter_metadata"
+_PLAIN = re.compile(r"[\w.-]+")
+_MOST_REGEXES = 256
+_MOST_REPEATS = 3
+_MOST_GROUPS = 6
+_LONGEST_MATCHED = 160
+
+
+class Patterns:
+    """PEFT's per-module values: each key is a regex for the end of a module's name, and the first that fits wins."""
+
+    def __init__(self, values: Any, who: str) -> None:
+        if not isinstance(values, Mapping):
+            raise WeightliftError(f"{who} has a rank or alpha pattern that is not a table. Download it again.")
+        self._values = [_number(value, who) for value in values.values()]
+        # diffusers lists every module by name; looking those up keeps the cost linear.
+        self._plain: dict[str, int] = {key: i for i, key in enumerate(values) if _PLAIN.fullmatch(key)}
+        self._regexes = [(i, _compile(key, who)) for i, key in enumerate(values) if key not in self._plain]
+        if len(self._regexes) > _MOST_REGEXES:
+            raise WeightliftError(f"{who} has more than the limit of {_MOST_REGEXES} patterns. Export it with alphas.")
+
+    def get(self, module: str) -> float | None:
+        parts = module.split(".")
+        found = [self._plain[end] for i in range(len(parts)) if (end := ".".join(parts[i:])) in self._plain]
+        found += [i for i, regex in self._regexes if regex.match(module[-_LONGEST_MATCHED:])]
+        return self._values[min(found)] if found else None
+
+
+class ScaleRule:
+    """One component's LoraConfig, or its LoHa or LoKr one."""
+
+    def __init__(self, config: Mapping[str, Any], who: str) -> None:
+        alpha, rank = config.get("lora_alpha", config.get("alpha")), config.get("r")
+        self._alpha = None if alpha is None else _number(alpha, who)
+        self._rank = None if rank is None else _number(rank, who)
+        self._alphas = Patterns(config.get("alpha_pattern") or {}, who)
+        self._ranks = Patterns(config.get("rank_pattern") or {}, who)
+        self._stabilised = bool(config.get("use_rslora"))
+        self.transposed = bool(config.get("fan_in_fan_out"))
+
+    def scale(self, module: str, rank: int | None, alpha: float | None) -> float:
+        """alpha / rank, or alpha / sqrt(rank) for rsLoRA. An `alpha` from the file's tensors comes first."""
+        for_module = self._alphas.get(module)
+        alpha = next((value for value in (alpha, for_module, self._alpha) if value is not None), None)
+        divisor = rank or self._ranks.get(module) or self._rank
+        if alpha is None or not divisor or divisor < 0:
+            return 1.0
+        return alpha / (math.sqrt(divisor) if self._stabilised else divisor)
+
+
+class ScaleRules:
+    """The rule for each component of a file: a pipeline saves them all in one table, under prefixes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        stored = checkpoint.metadata.get(_METADATA_KEY)
+        self._who = f"{checkpoint.label}: its {_METADATA_KEY if stored else 'adapter_config.json'}"
+        self._config = safe_json.parse_object(stored, self._who) if stored else checkpoint.config("adapter_config.json")
+        self._rules: dict[str, ScaleRule] = {}
+
+    def of(self, stem: str) -> ScaleRule:
+        component = stem.partition(".")[0] + "."
+        if not any(component + key in self._config for key in ("r", "lora_alpha")):
+            component = ""
+        if component not in self._rules:
+            own = {k.removeprefix(component): v for k, v in self._config.items() if k.startswith(component)}
+            self._rules[component] = ScaleRule(own, self._who)
+        return self._rules[component]
+
+
+def _number(value: Any, who: str) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e30:
+        raise WeightliftError(f"{who} gives '{text.printable(value)}' as a rank or alpha. Download it again.")
+    return float(value)
+
+
+def _compile(key: str, who: str) -> re.Pattern[str]:
+    """A pattern from a file, unless matching it could take for ever."""
+    bare = re.sub(r"\\[^0-9]|\[[^\]]*\]", "x", key)
+    repeats = len(re.findall(r"[*+{]", bare))
+    costly = repeats > _MOST_REPEATS or bare.count("(") + bare.count("?") > _MOST_GROUPS or re.search(r"\)[*+{]", bare)
+    try:
+        if not costly:
+            return re.compile(rf"(.*\.)?({key})$")
+    except (re.error, OverflowError, RecursionError):
+        pass
+    raise WeightliftError(
+        f"{who} has the pattern '{text.printable(key)}', which is invalid or too costly. Simplify it."
+    )

@@ -1,0 +1,92 @@
+"""How trainers spell a tensor's name: a prefix, the module, and an ending that gives the tensor's role."""
+
+import re
+from dataclasses import dataclass
+
+# (prefix, whose spelling it is, whether it is for a text encoder). The first that fits wins.
+_PREFIXES = (
+    (r"lora_(?:prior_)?te[0-9]?_", "kohya", True),
+    (r"text_encoder(?:s|_[0-9])?\.|te[0-9]?\.", "diffusers", True),
+    (r"lora_(?:prior_)?unet_+", "kohya", False),
+    (r"lora_transformer_", "OneTrainer", False),
+    (r"lycoris_", "LyCORIS", False),
+    (r"(?:transformer\.|unet\.)?base_model\.model\.", "PEFT", False),
+    (r"(?:model\.)?diffusion_model\.", "ComfyUI", False),
+    (r"transformer\.|unet\.", "diffusers", False),
+    (r"(?:pipe\.)?dit\.", "DiffSynth", False),
+)
+_PREFIX = re.compile("|".join(f"({pattern})" for pattern, _, _ in _PREFIXES))
+
+_NAMED = r"(?:\.(?!weight|bias)[\w-]+)?"  # PEFT's name for the adapter, which DiffSynth leaves in
+# (ending, role). The one that starts earliest in the name wins.
+_ENDINGS = (
+    (rf"\.lora_A{_NAMED}(?:\.weight)?|(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|\.)down\.weight", "down"),
+    (rf"\.lora_B{_NAMED}(?:\.weight)?|(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|\.)up\.weight", "up"),
+    (rf"\.lora_B{_NAMED}\.bias|\.lora_up\.bias", "up_bias"),
+    (rf"\.lora_embedding_A{_NAMED}", "embedding_down"),
+    (rf"\.lora_embedding_B{_NAMED}", "embedding_up"),
+    (r"\.lora_mid\.weight", "mid"),
+    (r"\.(?:lora_)?alpha", "alpha"),
+    (rf"\.dora_scale|\.magnitude|\.lora_magnitude_vector{_NAMED}(?:\.weight)?", "dora_scale"),
+    (r"\.diff|\.w_norm", "diff"),
+    (r"\.diff_b|\.b_norm", "diff_b"),
+    *((rf"\.{role}", role) for role in ("diff_m", "scalar", "reshape_weight", "set_weight")),
+    *((rf"\.lokr_{part}{_NAMED}", f"lokr_{part}") for part in ("w1", "w2", "w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
+    *((rf"\.hada_{part}{_NAMED}", f"hada_{part}") for part in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
+    (rf"\.(?:oft_\w+|boft_\w+|ia3_l|on_input|vera_lambda_\w+|lora_E|[ab][12]){_NAMED}(?:\.weight)?", "unsupported"),
+    (rf"(?:\.base_layer|\.modules_to_save{_NAMED})?\.(?:weight|scale)", "set_weight"),
+    (rf"(?:\.base_layer|\.modules_to_save{_NAMED})?\.bias", "set_bias"),
+)
+_ENDING = re.compile("(?:" + "|".join(f"({pattern})" for pattern, _ in _ENDINGS) + r")\Z")
+_LONGEST_ENDING = 120
+
+# Names from attention processors, and wrappers that were around the model while it trained.
+_RENAMES = tuple(
+    (re.compile(pattern), name)
+    for pattern, name in (
+        (r"processor\.qkv_lora1$", "img_attn.qkv"),
+        (r"processor\.qkv_lora2$", "txt_attn.qkv"),
+        (r"processor\.proj_lora1$", "img_attn.proj"),
+        (r"processor\.proj_lora2$", "txt_attn.proj"),
+        (r"(single_blocks\.[0-9]+)\.processor\.qkv$", r"\1.linear1.qkv"),
+        (r"(single_blocks\.[0-9]+)\.processor\.proj$", r"\1.linear2"),
+        (r"processor\.to_out$", "to_out.0"),
+        (r"processor\.(?=to_)", ""),
+        (r"(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Key:
+    stem: str
+    """The name without its ending: prefix and module as the file has them."""
+    module: str
+    role: str
+    for_text: bool
+    dialect: str
+
+
+def parse_key(name: str) -> Key | None:
+    """What a tensor's name says, or None if it is no part of an adapter."""
+    ending = _ENDING.search(name, max(len(name) - _LONGEST_ENDING, 1))
+    if ending is None or ending.lastindex is None:
+        return None
+    stem, role = name[: ending.start()], _ENDINGS[ending.lastindex - 1][1]
+    prefix = _PREFIX.match(stem)
+    _, dialect, for_text = _PREFIXES[prefix.lastindex - 1] if prefix and prefix.lastindex else ("", "PEFT", False)
+    module = stem[prefix.end() if prefix else 0 :]
+    if re.search(r"processor\.(?:qkv|proj)", module):
+        dialect = "XLabs"
+    elif ".default" in ending[0]:
+        dialect = "DiffSynth"
+    elif dialect == "ComfyUI" and re.match(r"\.lora_[AB]", ending[0]):
+        dialect = "diffusion-pipe/ai-toolkit"
+    for pattern, replacement in _RENAMES:
+        module = pattern.sub(replacement, module)
+    return Key(stem, module, role, for_text, dialect)
+
+
+def is_adapter_key(name: str) -> bool:
+    """Whether a name can only be a LoRA's. A model may have an `up.weight` or an `alpha` too."""
+    return re.search(r"[._]lora[._]|\.(?:lokr|hada)_|_lora[12]\.|\.diff(?:_[bm])?$", name) is not None

@@ -1,0 +1,120 @@
+"""Matching a LoRA's modules to a model's weights, with every shape checked."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from .. import text
+from ..errors import WeightliftError
+from ..families.guess import guess_families
+from ..families.links import Link
+from .adapters import Adapter, DoRA
+from .blocks import BlockStrengths
+from .merge import Term
+from .parse import LoraFile, Module
+from .target import Target
+
+
+@dataclass
+class Matched:
+    terms: dict[str, list[Term]] = field(default_factory=lambda: defaultdict(list))
+    matched: list[Module] = field(default_factory=list)
+    unmatched: list[Module] = field(default_factory=list)
+
+
+def match_modules(
+    lora: LoraFile, modules: Iterable[Module], target: Target, strength: float, blocks: str = ""
+) -> Matched:
+    """The terms for each weight. A module that the model lacks is listed; one that does not fit is refused."""
+    result, factors = Matched(), BlockStrengths(blocks, target.shapes, target.family, lora.label)
+    for module in modules:
+        placed = [(leaf, adapter, _place(module, leaf, target)) for leaf, adapter in module.changes]
+        if any(places for _, _, places in placed):
+            result.matched.append(module)
+        else:
+            result.unmatched.append(module)
+            continue
+        for leaf, adapter, places in placed:
+            if not places and any(bool(tensor.float().any()) for tensor in adapter.tensors()):
+                raise WeightliftError(
+                    f"{lora.label}: {text.printable(module.stem)} changes a {leaf} that this model's layer does not "
+                    f"have. {made_for(lora, target)}"
+                )
+            _check_fit(lora, module, adapter, places, target)
+            for name, found in places.items():
+                if scaled := strength * factors.of(name):
+                    spans = tuple((link.there_row, link.here_row, link.length) for link in found)
+                    result.terms[name].append(Term(adapter, scaled, spans, lora.label))
+    return result
+
+
+def _place(module: Module, leaf: str, target: Target) -> dict[str, list[Link]]:
+    """The tensors that one change goes into, each with the rows that it takes."""
+    suffix = ".modulation" if leaf == "modulation" else ""
+    places: dict[str, list[Link]] = defaultdict(list)
+    for link in target.find(module.stem + suffix, module.name + suffix) or ():
+        if name := target.tensor_name(link.here, "bias" if leaf == "bias" else "weight"):
+            places[name].append(link)
+    return places
+
+
+def _check_fit(lora: LoraFile, module: Module, adapter: Adapter, places: dict[str, list[Link]], target: Target) -> None:
+    rows = sum(link.length for found in places.values() for link in found)
+    if len(places) > 1 and isinstance(adapter, DoRA) and not adapter.by_row:
+        raise WeightliftError(
+            f"{lora.label}: {text.printable(module.stem)} is a DoRA over the columns of a fused weight, which this "
+            "model keeps split. Use it with the model in ComfyUI's or the original layout."
+        )
+    for name, found in places.items():
+        expected = (rows, *target.shapes[name][1:])
+        widenable = module.may_widen or (target.family is not None and found[0].here in target.family.widenable)
+        if not _fits(adapter.shape, expected, widenable):
+            turned = " It seems transposed." if adapter.shape[:2] == expected[1::-1] else ""
+            raise WeightliftError(
+                f"{lora.label}: {text.printable(module.stem)} has the wrong shape: it is for a weight of "
+                f"{text.dims(adapter.shape)}, and this model's is "
+                f"{text.dims(expected)}.{turned} {made_for(lora, target)}"
+            )
+
+
+def _fits(given: tuple[int, ...], expected: tuple[int, ...], widenable: bool) -> bool:
+    if given[0] != expected[0]:
+        return False
+    if widenable and len(given) == len(expected) > 1 and given[1] > expected[1]:
+        return given[2:] == expected[2:]
+    same_kernel = len(given) <= 2 or [n for n in given[1:] if n != 1] == [n for n in expected[1:] if n != 1]
+    return same_kernel and math.prod(given) == math.prod(expected)
+
+
+def made_for(lora: LoraFile, target: Target) -> str:
+    """The remedy for a LoRA that does not fit: the family and size that it seems made for, beside the model's."""
+    modules = [module for module in lora.modules if not module.for_text]
+    families = guess_families(module.name for module in modules)
+    if target.family in families:
+        families = [target.family]
+    width = _width(adapter.shape for module in modules for _, adapter in module.changes)
+    ours = _sized(
+        target.family.title if target.family else "",
+        target.family.widths if target.family else {},
+        _width(target.shapes.values()),
+    )
+    if not families:
+        return (
+            f"Its layers ({text.some((m.stem for m in lora.modules), 2)}) are of no known "
+            f"family; pick one made for {ours}."
+        )
+    theirs = _sized(" or ".join(family.title for family in families), families[0].widths, width)
+    if theirs == ours:
+        return f"It seems made for another variant of {ours}, or is damaged; pick one made for this model."
+    return f"It seems made for {theirs}, and this model is {ours}; pick a LoRA made for this model."
+
+
+def _width(shapes: Iterable[tuple[int, ...]]) -> int:
+    widths = Counter(min(shape[:2]) for shape in shapes if len(shape) == 2)
+    return widths.most_common(1)[0][0] if widths else 0
+
+
+def _sized(title: str, widths: dict[int, str], width: int) -> str:
+    name = " ".join(filter(None, (title or "a model", widths.get(width))))
+    return f"{name} (width {width})" if width else name

@@ -1,0 +1,171 @@
+"""Applying a weight's adapters to it, in place and in fp32, band of rows by band of rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import torch
+
+from ..checkpoint.spec import Spec
+from .adapters import Adapter, DoRA, LowRank, Replacement
+
+# A band stays in the processor's cache between the steps that work on it. The size is fixed, so that
+# results do not depend on the number of threads or ranks.
+_BAND_VALUES = {"cpu": 1 << 19}
+_DEVICE_BAND_VALUES = 1 << 25
+_BAND_ROWS = 32
+
+Span = tuple[int, int, int]
+"""The adapter's first row, the weight's first row, and how many rows."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """One adapter's share of one weight."""
+
+    adapter: Adapter
+    strength: float
+    spans: tuple[Span, ...]
+    who: str = ""
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.adapter.shape[1:])
+
+    @property
+    def additive(self) -> bool:
+        """Whether its change is the same whatever the weight, so that it can run beside the layer."""
+        return not isinstance(self.adapter, (DoRA, Replacement))
+
+    def magnitude(self) -> float:
+        share = sum(length for _, _, length in self.spans) / max(self.adapter.shape[0], 1)
+        return abs(self.strength) * self.adapter.widened(torch.device("cpu")).norm() * math.sqrt(share)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Someone else's change to a whole fp32 weight, such as a stock ComfyUI patch."""
+
+    apply: Callable[[torch.Tensor], torch.Tensor]
+    identity: object
+    shape: tuple[int, ...]
+    """The weight's shape afterwards."""
+
+
+Edit = Term | Foreign
+
+
+def edited_shape(shape: tuple[int, ...], edits: Sequence[Edit]) -> tuple[int, ...]:
+    """A weight's shape after its edits: a control LoRA adds input channels."""
+    for edit in edits:
+        if isinstance(edit, Foreign):
+            shape = max(shape, edit.shape)
+        elif edit.columns > math.prod(shape[1:]):
+            shape = (shape[0], edit.columns // math.prod(shape[2:]), *shape[2:])
+    return shape
+
+
+def band_rows(spec: Spec, device: torch.device) -> int:
+    values = _BAND_VALUES.get(device.type, _DEVICE_BAND_VALUES)
+    return max(values // max(spec.columns, 1) // _BAND_ROWS * _BAND_ROWS, _BAND_ROWS)
+
+
+def needs_whole(shape: tuple[int, ...], edits: Sequence[Edit]) -> bool:
+    """Whether any edit must see all rows at once."""
+    by_column = any(isinstance(e, Foreign) or (isinstance(e.adapter, DoRA) and not e.adapter.by_row) for e in edits)
+    return by_column or edited_shape(shape, edits) != shape
+
+
+class Merge:
+    """Terms made ready for one weight. Neighbouring plain LoRAs are joined along the rank into one product."""
+
+    def __init__(self, terms: Sequence[Term], device: torch.device) -> None:
+        self._steps: list[Callable[[torch.Tensor, int], None]] = []
+        ready = [Term(term.adapter.widened(device), term.strength, term.spans) for term in terms]
+        for (plain, _), run in groupby(ready, key=lambda term: (isinstance(term.adapter, LowRank), term.columns)):
+            alike = list(run)
+            self._steps += [_Joined(alike)] if plain else [_single(term) for term in alike]
+
+    def apply(self, band: torch.Tensor, first_row: int) -> None:
+        for step in self._steps:
+            step(band, first_row)
+
+
+def merge_whole(weight: torch.Tensor, edits: Sequence[Edit]) -> torch.Tensor:
+    """The contiguous fp32 `weight` with all its edits: itself, unless one changes its shape."""
+    for foreign, run in groupby(edits, key=lambda edit: isinstance(edit, Foreign)):
+        group = list(run)
+        for edit in group:
+            if isinstance(edit, Foreign):
+                weight = edit.apply(weight).float().contiguous()
+        if not foreign:
+            weight = _merge_terms(weight, [edit for edit in group if isinstance(edit, Term)])
+    return weight
+
+
+def _merge_terms(weight: torch.Tensor, terms: Sequence[Term]) -> torch.Tensor:
+    shape = edited_shape(tuple(weight.shape), terms)
+    if shape != weight.shape:
+        wider = weight.new_zeros(shape)
+        wider[:, : weight.shape[1]] = weight
+        weight = wider
+    spec, merge = Spec.of(weight), Merge(terms, weight.device)
+    matrix = weight.view(spec.rows, spec.columns)
+    step = max(spec.rows, 1) if needs_whole(shape, terms) else band_rows(spec, weight.device)
+    for start in range(0, spec.rows, step):
+        merge.apply(matrix[start : start + step], start)
+    return weight
+
+
+def _overlaps(spans: Sequence[Span], band: torch.Tensor, first_row: int) -> Iterator[tuple[int, torch.Tensor]]:
+    """For each span that meets a band: the adapter's row at which it does, and those rows of the band."""
+    for source, target, length in spans:
+        low, high = max(target, first_row), min(target + length, first_row + len(band))
+        if low < high:
+            yield source + low - target, band[low - first_row : high - first_row]
+
+
+class _Joined:
+    """One product for each range of rows that the same LoRAs touch, so a q-only LoRA costs k and v nothing."""
+
+    def __init__(self, terms: list[Term]) -> None:
+        pieces = []
+        for term in terms:
+            assert isinstance(term.adapter, LowRank)
+            up, down = term.adapter.factors()
+            up.mul_(term.strength * term.adapter.scale)
+            pieces += [(target, up[source : source + length], down) for source, target, length in term.spans]
+        edges = sorted({edge for target, up, _ in pieces for edge in (target, target + len(up))})
+        self._products = []
+        for low, high in pairwise(edges):
+            here = [(up[low - at : high - at], down) for at, up, down in pieces if at <= low and high <= at + len(up)]
+            if here:
+                ups, downs = zip(*here, strict=True)
+                self._products.append(((0, low, high - low), torch.cat(ups, dim=1), torch.cat(downs)))
+
+    def __call__(self, band: torch.Tensor, first_row: int) -> None:
+        for span, up, down in self._products:
+            for start, rows in _overlaps([span], band, first_row):
+                rows[:, : down.shape[1]].addmm_(up[start : start + len(rows)], down)
+
+
+def _single(term: Term) -> Callable[[torch.Tensor, int], None]:
+    adapter = term.adapter
+
+    def apply(band: torch.Tensor, first_row: int) -> None:
+        parts = sorted(_overlaps(term.spans, band[:, : term.columns], first_row), key=lambda part: part[0])
+        if isinstance(adapter, DoRA) and not adapter.by_row:
+            trained = adapter.trained(torch.cat([rows for _, rows in parts]), 0)
+            for start, rows in parts:
+                rows.lerp_(trained[start : start + len(rows)], term.strength)
+            return
+        for start, rows in parts:
+            if isinstance(adapter, DoRA):
+                rows.lerp_(adapter.trained(rows, start), term.strength)
+            elif isinstance(adapter, Replacement):
+                rows.copy_(adapter.delta(start, start + len(rows)))
+            else:
+                rows.add_(adapter.delta(start, start + len(rows)), alpha=term.strength)
+
+    return apply

@@ -1,0 +1,127 @@
+"""From a LoRA file to its adapters, whatever the dialect."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import text
+from ..checkpoint import lazy
+from ..checkpoint.mapping import Checkpoint
+from ..errors import WeightliftError
+from ..quant.stored import attach_scales
+from . import adapters
+from .adapters import Adapter, MalformedError
+from .config import ScaleRules
+from .dialects import Key, is_adapter_key, parse_key
+
+
+@dataclass(frozen=True)
+class Module:
+    """What a LoRA does to one module of a model."""
+
+    stem: str
+    name: str
+    for_text: bool
+    changes: list[tuple[str, Adapter]]
+    may_widen: bool = False
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    label: str
+    dialect: str
+    modules: list[Module]
+    strays: list[str]
+    """Tensors that are no part of an adapter."""
+    paths: list[Path]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({adapter.rank for module in self.modules for _, adapter in module.changes if adapter.rank})
+
+    @property
+    def description(self) -> str:
+        """As in "rank 64, kohya"."""
+        found = {adapter.kind for module in self.modules for _, adapter in module.changes}
+        kinds, ranks = sorted(found & {"DoRA", "LoHa", "LoKr"}), self.ranks
+        rank = [f"rank {ranks[0]}" + (f"-{ranks[-1]}" if len(ranks) > 1 else "")] if ranks else []
+        return ", ".join([*rank, *kinds, self.dialect])
+
+    def check_values(self) -> None:
+        for module in self.modules:
+            for tensor in (tensor for _, adapter in module.changes for tensor in adapter.tensors()):
+                lazy.check(tensor)
+                extremes = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor) if tensor.numel() else ()
+                lazy.release(tensor)
+                if not all(map(math.isfinite, extremes)):
+                    raise _not_finite(self.label, module.stem)
+
+
+def parse_lora(checkpoint: Checkpoint) -> LoraFile:
+    label = checkpoint.label
+    if not any(map(is_adapter_key, checkpoint)):
+        kind = "an adapter of a kind that is not supported" if _has_unsupported(checkpoint) else "not a LoRA"
+        raise WeightliftError(
+            f"{label} is {kind} (it has {text.some(checkpoint, 2)}). Pick a LoRA, LoCon, LoHa, LoKr or DoRA file."
+        )
+    keys: dict[str, Key] = {}
+    grouped: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    dialects: Counter[str] = Counter()
+    strays = []
+    for name, tensor in attach_scales(checkpoint.lazy, {}, label).items():
+        key = parse_key(name)
+        if key is None:
+            strays.append(name)
+        elif key.role == "unsupported" or key.role in grouped[key.stem] or tensor.spec.dtype.is_complex:
+            raise WeightliftError(
+                f"{label}: {text.printable(name)} is a second adapter on its module, or one of a kind that is not "
+                "supported. Export a single LoRA, LoCon, LoHa, LoKr or DoRA."
+            )
+        else:
+            keys[key.stem] = key
+            grouped[key.stem][key.role] = tensor.load()
+            dialects[key.dialect] += is_adapter_key(name) and not key.for_text
+    rules = ScaleRules(checkpoint)
+    modules = [_module(keys[stem], tensors, rules, label) for stem, tensors in grouped.items()]
+    return LoraFile(label, dialects.most_common(1)[0][0] if dialects else "unknown", modules, strays, checkpoint.files)
+
+
+def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label: str) -> Module:
+    rule = rules.of(key.stem)
+
+    def number(role: str) -> float | None:
+        if role not in tensors:
+            return None
+        if tensors[role].numel() != 1:
+            raise MalformedError(f"has an {role} of {text.dims(tensors[role].shape)}, which is not one number")
+        value = float(tensors[role].double())
+        lazy.release(tensors[role])
+        if not math.isfinite(value):
+            raise _not_finite(label, key.stem)
+        return value
+
+    def scale(rank: int | None) -> float:
+        # Trainers read an alpha of zero as "the rank", and write any number at all where there is no rank.
+        alpha = (number("alpha") or None) if rank else None
+        scalar = number("scalar")
+        return rule.scale(key.module, rank, alpha) * (1.0 if scalar is None else scalar)
+
+    try:
+        changes = adapters.build(tensors, scale, rule.transposed)
+    except MalformedError as error:
+        raise WeightliftError(f"{label}: {text.printable(key.stem)} {error}. Download or export it again.") from None
+    return Module(key.stem, key.module, key.for_text, changes, may_widen="reshape_weight" in tensors)
+
+
+def _has_unsupported(checkpoint: Checkpoint) -> bool:
+    return any((key := parse_key(name)) and key.role == "unsupported" for name in checkpoint)
+
+
+def _not_finite(label: str, stem: str) -> WeightliftError:
+    return WeightliftError(
+        f"{label}: {text.printable(stem)} holds NaN or infinite values. "
+        "Its training diverged or the file is damaged; use an earlier epoch, or download it again."
+    )

@@ -1,0 +1,134 @@
+"""A stack of LoRAs, planned against a model and its text encoders."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .. import text
+from ..checkpoint.mapping import Checkpoint, Source
+from ..errors import WeightliftError
+from ..progress import Meter, Progress
+from .match import Matched, made_for, match_modules
+from .merge import Term
+from .parse import LoraFile, parse_lora
+from .target import Target
+
+_IMAGE_ATTENTION = re.compile(r"[kv]_img|img_emb|add_[kv]_proj|norm_added_k|image_embedder")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A LoRA to apply. `blocks` multiplies the strength per block, as in `"0-9:0, single_blocks:0.5"`."""
+
+    source: Source
+    strength: float = 1.0
+    blocks: str = ""
+    clip_strength: float | None = None
+    """For its text-encoder part; the same as `strength` if None."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of one LoRA found its place."""
+
+    file: LoraFile
+    strength: float
+    matched: int
+    unmatched: list[str]
+    notes: list[str]
+    terms: dict[str, list[Term]]
+
+    def magnitudes(self) -> dict[str, float]:
+        """The size of its change to each of the model's weights, estimated from a few rows."""
+        return {name: math.hypot(*(term.magnitude() for term in terms)) for name, terms in self.terms.items()}
+
+    def lines(self, name_width: int = 0) -> list[str]:
+        total = self.matched + len(self.unmatched)
+        counts = f"{self.matched}/{total} layers"
+        head = f"{self.file.label:{name_width}}   x{self.strength:.2f}   {counts}   {self.file.description}"
+        return [head, *(f"  {note}" for note in self.notes)]
+
+
+@dataclass
+class Stack:
+    model: dict[str, list[Term]] = field(default_factory=lambda: defaultdict(list))
+    text: dict[str, list[Term]] = field(default_factory=lambda: defaultdict(list))
+    coverage: list[Coverage] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        width = max((len(entry.file.label) for entry in self.coverage), default=0)
+        return [line for entry in self.coverage for line in entry.lines(width)]
+
+    def check_values(self, progress: Progress | None = None) -> None:
+        """Read every LoRA that has any effect, and refuse one with NaN or infinite values."""
+        active = [entry.file for entry in self.coverage if entry.terms or self.text]
+        meter = Meter(progress, len(active))
+        for file in active:
+            file.check_values()
+            meter.advance(1)
+
+
+def plan_stack(
+    loras: Sequence[Lora], model: Target, text_encoder: Target | None = None, strict: bool = False, mmap: bool = True
+) -> Stack:
+    """Match every LoRA from its header. With `strict`, one that does not apply in full is refused."""
+    stack = Stack()
+    for lora in loras:
+        file = parse_lora(Checkpoint(lora.source, mmap=mmap))
+        clip_strength = lora.strength if lora.clip_strength is None else lora.clip_strength
+        if not (math.isfinite(lora.strength) and math.isfinite(clip_strength)):
+            raise WeightliftError(f"{file.label}: its strength is not a finite number. Give one such as 0.8.")
+        for_text = [module for module in file.modules if module.for_text]
+        ours = match_modules(file, (m for m in file.modules if not m.for_text), model, lora.strength, lora.blocks)
+        if text_encoder is not None:
+            theirs = match_modules(file, for_text, text_encoder, clip_strength)
+        elif len(for_text) == len(file.modules):
+            ours, theirs = match_modules(file, for_text, model, lora.strength, lora.blocks), Matched()
+        else:
+            theirs = Matched(unmatched=for_text)
+        coverage = _coverage(file, lora.strength, ours, theirs, model, text_encoder is not None)
+        if strict and (ours.unmatched or (theirs.unmatched and clip_strength)):
+            raise WeightliftError(
+                f"{file.label}: {'; '.join(coverage.notes)}. Use a LoRA made for this model, or allow unmatched layers."
+            )
+        stack.coverage.append(coverage)
+        for merged, matched in ((stack.model, ours), (stack.text, theirs)):
+            for name, terms in matched.terms.items():
+                merged[name] += terms
+    return stack
+
+
+def _coverage(
+    file: LoraFile, strength: float, ours: Matched, theirs: Matched, model: Target, has_clip: bool
+) -> Coverage:
+    trained = [module for module in ours.matched if any(a.kind != "replacement" for _, a in module.changes)]
+    if not trained and (ours.unmatched or not theirs.matched):
+        only_text = all(module.for_text for module in file.modules)
+        remedy = (
+            "It is for a text encoder; connect the CLIP that it was made for." if only_text else made_for(file, model)
+        )
+        raise WeightliftError(f"{file.label} matches nothing in this model. {remedy}")
+    notes = []
+    if absent := [module.name for module in ours.unmatched]:
+        wan_i2v = model.family and model.family.name == "wan" and all(map(_IMAGE_ATTENTION.search, absent))
+        what, hint = ("image-attention layer", "made for Wan 2.1 I2V?") if wan_i2v else ("layer", text.some(absent, 2))
+        notes.append(f"{_are(len(absent), what)} not in this model ({hint})")
+    if theirs.unmatched:
+        why = (
+            f"not in this CLIP ({text.some((m.stem for m in theirs.unmatched), 1)})"
+            if has_clip
+            else "not applied: there is no CLIP to take them"
+        )
+        notes.append(f"{_are(len(theirs.unmatched), 'text-encoder layer')} {why}")
+    if file.strays:
+        notes.append(f"{_are(len(file.strays), 'tensor')} no part of an adapter ({text.some(file.strays, 2)})")
+    if not ours.terms and not theirs.terms:
+        notes.append("off: its strength is zero")
+    unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched)]
+    return Coverage(file, strength, len(ours.matched) + len(theirs.matched), unmatched, notes, ours.terms)
+
+
+def _are(number: int, noun: str) -> str:
+    return f"{text.count(number, noun)} {'is' if number == 1 else 'are'}"

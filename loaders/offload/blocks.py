@@ -1,0 +1,79 @@
+"""Finding a model's blocks, and the tensors in them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint import lazy
+
+Place = tuple[dict[str, Any], str, torch.Tensor]
+"""A module's table of parameters or buffers, a name in it, and the tensor there."""
+
+_PRIVATE_SHARE = 16
+
+
+def find_blocks(module: nn.Module) -> dict[str, nn.Module]:
+    """The members of the outermost ModuleLists, by name.
+
+    A member that is itself a container is opened, since models often walk those without calling them.
+    """
+    found: dict[int, tuple[str, nn.Module]] = {}
+
+    def walk(parent: nn.Module, prefix: str, listed: bool) -> None:
+        for name, child in parent.named_children():
+            container = isinstance(child, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+            if listed and not container:
+                if next(places(child), None):
+                    found.setdefault(id(child), (prefix + name, child))
+            else:
+                walk(child, f"{prefix}{name}.", isinstance(child, nn.ModuleList) or (listed and container))
+
+    walk(module, "", isinstance(module, (nn.ModuleList, nn.Sequential)))
+    return dict(found.values())
+
+
+def places(module: nn.Module) -> Iterator[Place]:
+    for inner in module.modules():
+        tables: tuple[dict[str, Any], ...] = (inner._parameters, inner._buffers)
+        for table in tables:
+            yield from ((table, name, tensor) for name, tensor in table.items() if tensor is not None)
+
+
+def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that make up a tensor: itself, or a quantized one's data and scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in leaves(getattr(tensor, name))]
+
+
+def with_leaves(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A new tensor or parameter like this one, over other leaves."""
+    changed: torch.Tensor
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: with_leaves(getattr(tensor, name), change) for name in names}
+        changed = tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
+    else:
+        changed = change(tensor).detach()
+    return as_parameter(changed) if isinstance(tensor, nn.Parameter) else changed
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """A frozen parameter over the same memory. nn.Parameter would call a subclass's `detach`, which may copy."""
+    if type(tensor) in (torch.Tensor, nn.Parameter):
+        return nn.Parameter(tensor.detach(), requires_grad=False)
+    tensor._is_param = True
+    return tensor
+
+
+def module_leaves(module: nn.Module) -> list[torch.Tensor]:
+    """A module's plain tensors, with tied ones counted once."""
+    return list({id(leaf): leaf for _, _, tensor in places(module) for leaf in leaves(tensor)}.values())
+
+
+def rests_in_files(block: nn.Module) -> bool:
+    """Whether all but a small part of a block is views of files."""
+    held = module_leaves(block)
+    return _PRIVATE_SHARE * sum(t.nbytes for t in held if not lazy.is_file_backed(t)) <= sum(t.nbytes for t in held)

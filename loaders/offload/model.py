@@ -1,0 +1,140 @@
+"""Block offload for any torch module."""
+
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+
+import torch
+from torch import nn
+
+from .. import memory
+from ..cache import Cache
+from ..errors import WeightliftError
+from ..progress import Progress
+from .blocks import Place, find_blocks, leaves, module_leaves, places, rests_in_files
+from .cargo import slab_bytes
+from .placement import Options, Placement, place
+from .resting import leave_files, spill
+from .streamer import Streamer, is_streamed
+from .transfer import Transfer, transfer_for
+
+_MARK = "_weightlift_offloaded"
+_WEIGHTS_SHARE = 0.6  # of free memory; activations get the rest
+
+
+class Offload:
+    """A module's block offload, which lasts until it is removed."""
+
+    def __init__(self, module: nn.Module, streamer: Streamer) -> None:
+        self._module = module
+        self.streamer = streamer
+
+    @property
+    def placement(self) -> Placement:
+        return self.streamer.placement
+
+    @property
+    def report(self) -> str:
+        return "\n".join([*self.placement.lines(), *self.streamer.notes])
+
+    def refresh(self) -> None:
+        """Call this after adding tensors to a block, or changing one through `.data`. It also frees the slots."""
+        self.streamer.rest()
+
+    def remove(self) -> None:
+        """Make the module an ordinary one again, with its streamed blocks on the CPU."""
+        self.streamer.detach()
+        vars(self._module).pop(_MARK, None)
+
+    def __enter__(self) -> "Offload":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.remove()
+
+
+def offload_blocks(
+    module: nn.Module,
+    device: torch.device | str | None = None,
+    *,
+    resident_blocks: int = -1,
+    budget_gb: float = 0.0,
+    source: str = "auto",
+    prefetch: int = 1,
+    progress: Progress | None = None,
+    transfer: Transfer | None = None,
+) -> Offload:
+    """Move a module to a device, except for the blocks that will stream through `prefetch + 1` slots there.
+
+    `budget_gb` limits the weights on the device, slots included, and picks `resident_blocks` when that is -1;
+    0 takes it from free memory. Streamed blocks rest in `ram` or on `disk`. This is for inference only.
+    """
+    options = Options(resident_blocks, budget_gb, source, prefetch)
+    check_not_offloaded(module)
+    if any(leaf.is_meta for leaf in module_leaves(module)):
+        raise WeightliftError("The module has weights on the meta device. Load it first, with load_into.")
+    transfer = transfer or transfer_for(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    free = torch.cuda.mem_get_info(transfer.device)[0] if transfer.device.type == "cuda" else memory.free_ram()
+    blocks = find_blocks(module)
+    placement = plan_placement(module, blocks, options, weights_room(free), transfer.can_pin)
+    for name in placement.streamed:
+        blocks[name].cpu()
+    settle(module, blocks, placement, transfer.device, Cache(), progress)
+    offload = Offload(module, Streamer(blocks, placement, transfer))
+    vars(module)[_MARK] = True
+    try:
+        module.to(transfer.device)
+        offload.streamer.prepare()
+    except BaseException:
+        offload.remove()
+        raise
+    return offload
+
+
+def weights_room(free: int) -> int:
+    return int(free * _WEIGHTS_SHARE)
+
+
+def check_not_offloaded(module: nn.Module) -> None:
+    for inner in module.modules():
+        hooks = getattr(vars(inner).get("_diffusers_hook"), "hooks", ())
+        foreign = "group_offloading" in hooks or getattr(vars(inner).get("_hf_hook"), "offload", False)
+        if foreign or is_streamed(inner) or _MARK in vars(inner):
+            raise WeightliftError("This model is already offloaded, and two offloaders would fight. Use only one.")
+
+
+def plan_placement(
+    module: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    options: Options,
+    room: int,
+    can_pin: bool,
+    extra: Mapping[str, int] | None = None,
+) -> Placement:
+    """`extra` is the bytes that will join each block before it runs, or under "" the rest of the model."""
+    extra = extra or {}
+    sizes = {name: slab_bytes(module_leaves(block)) + extra.get(name, 0) for name, block in blocks.items()}
+    outside = {id(leaf): leaf for _, _, tensor in _places_outside(module, blocks.values()) for leaf in leaves(tensor)}
+    in_files = {name for name, block in blocks.items() if rests_in_files(block)}
+    return place(sizes, slab_bytes(outside.values()) + extra.get("", 0), in_files, options, room, can_pin)
+
+
+def settle(
+    module: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    placement: Placement,
+    device: torch.device,
+    cache: Cache,
+    progress: Progress | None,
+) -> None:
+    """Bring the blocks that are placed on disk to rest there."""
+    on_disk = [blocks[name] for name, tier in placement.tiers.items() if tier == "disk"]
+    spill(on_disk, cache, progress)
+    if on_disk and device.type == "cpu":
+        leave_files(_places_outside(module, (blocks[name] for name in placement.streamed)))
+
+
+def _places_outside(module: nn.Module, blocks: Iterable[nn.Module]) -> list[Place]:
+    inside = {id(table) for block in blocks for table, _, _ in places(block)}
+    return [place for place in places(module) if id(place[0]) not in inside]

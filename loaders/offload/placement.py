@@ -1,0 +1,117 @@
+"""Deciding what lives where."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from .. import memory, text
+from ..errors import WeightliftError
+from ..storage import STORAGES
+
+Tier = Literal["device", "pinned RAM", "RAM", "disk"]
+
+_GB = 1e9
+
+
+@dataclass(frozen=True)
+class Options:
+    resident_blocks: int = -1
+    budget_gb: float = 0.0
+    source: str = "auto"
+    prefetch: int = 1
+
+    def __post_init__(self) -> None:
+        if self.source not in STORAGES:
+            raise WeightliftError(f"'{self.source}' is not a source. Choose one of {', '.join(STORAGES)}.")
+        if self.resident_blocks < -1 or self.prefetch < 0 or not 0 <= self.budget_gb < float("inf"):
+            raise WeightliftError("resident_blocks must be -1 or more, and budget_gb and prefetch 0 or more.")
+
+
+@dataclass(frozen=True)
+class Placement:
+    sizes: Mapping[str, int]
+    tiers: Mapping[str, Tier]
+    outside: int
+    """The bytes of the weights outside blocks, which stay on the device."""
+    slots: int
+    budget: int | None
+
+    @property
+    def streamed(self) -> list[str]:
+        return [name for name, tier in self.tiers.items() if tier != "device"]
+
+    @property
+    def slot_bytes(self) -> int:
+        return max((self.sizes[name] for name in self.streamed), default=0)
+
+    @property
+    def bytes_per_step(self) -> int:
+        return sum(self.sizes[name] for name in self.streamed)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.outside + sum(self.sizes.values()) - self.bytes_per_step + self.slots * self.slot_bytes
+
+    def lines(self) -> list[str]:
+        counts, sizes = Counter(self.tiers.values()), Counter[Tier]()
+        for name, tier in self.tiers.items():
+            sizes[tier] += self.sizes[name]
+        budget = f" of a {text.size(self.budget)} budget" if self.budget is not None else ""
+        lines = [
+            f"{counts['device']} of {text.count(len(self.tiers), 'block')} resident, {len(self.streamed)} streamed",
+            f"device: {text.size(self.device_bytes)}{budget} = {text.size(self.outside)} outside blocks "
+            f"+ {text.size(sizes['device'])} resident + {text.count(self.slots, 'slot')} of "
+            f"{text.size(self.slot_bytes)}",
+        ]
+        lines += [f"{t}: {text.count(n, 'block')}, {text.size(sizes[t])}" for t, n in counts.items() if t != "device"]
+        return [*lines, f"{text.size(self.bytes_per_step)} moved per step (one pass through the model)"]
+
+
+def place(
+    sizes: Mapping[str, int], outside: int, in_files: Collection[str], options: Options, room: int, can_pin: bool
+) -> Placement:
+    """Place blocks of these sizes. `room` is the device memory to use when the options set neither limit."""
+    if not sizes:
+        raise WeightliftError("This model has no list of blocks to stream. Run it without block offload.")
+
+    def with_resident(number: int, budget: int | None) -> Placement:
+        # Spread evenly, resident blocks compute while the next streamed one is on its way.
+        resident = {i * len(sizes) // number for i in range(number)}
+        tiers: dict[str, Tier] = {name: "device" if i in resident else "RAM" for i, name in enumerate(sizes)}
+        return Placement(sizes, tiers, outside, min(options.prefetch + 1, len(sizes) - number), budget)
+
+    limit = int(options.budget_gb * _GB) if options.budget_gb else None
+    if options.resident_blocks >= 0:
+        chosen = with_resident(min(options.resident_blocks, len(sizes)), limit)
+    else:
+        budget = room if limit is None else limit
+        tries = [with_resident(number, budget) for number in range(len(sizes), -1, -1)]
+        fitting = (placement for placement in tries if placement.device_bytes <= budget)
+        chosen = next(fitting, None) or min(tries, key=lambda placement: placement.device_bytes)
+    if limit is not None and chosen.device_bytes > limit:
+        least = f"{_rounded_up(chosen.device_bytes / _GB):g}"
+        raise WeightliftError(
+            f"A budget of {options.budget_gb:g} GB is too small: the least that would do is {least} GB "
+            f"({chosen.lines()[1].partition('= ')[2]}). Raise budget_gb, or lower prefetch or resident_blocks."
+        )
+    return Placement(sizes, _rest(chosen, in_files, options.source, can_pin), outside, chosen.slots, chosen.budget)
+
+
+def _rest(chosen: Placement, in_files: Collection[str], source: str, can_pin: bool) -> dict[str, Tier]:
+    """Where streamed blocks rest. Pinning takes at most half of free RAM, which is also about Windows's own limit."""
+    tiers, pinnable = dict(chosen.tiers), memory.free_ram() // 2 if can_pin else 0
+    for name in chosen.streamed:
+        if source != "disk" and chosen.sizes[name] <= pinnable:
+            tiers[name] = "pinned RAM"
+            pinnable -= chosen.sizes[name]
+        elif source == "disk" or (source == "auto" and name in in_files):
+            tiers[name] = "disk"
+    return tiers
+
+
+def _rounded_up(value: float) -> float:
+    """To three significant digits, and never below the value."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return (math.floor(value / unit) + 1) * unit

@@ -1,0 +1,44 @@
+"""Moving tensors to where they rest between uses."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..cache import Cache
+from ..checkpoint import lazy
+from ..checkpoint.spec import Spec
+from ..progress import Meter, Progress
+from ..storage import store
+from .blocks import Place, leaves, module_leaves, places, rests_in_files, with_leaves
+
+
+def spill(blocks: Iterable[nn.Module], cache: Cache, progress: Progress | None) -> None:
+    """Give blocks that live in RAM a cache file to rest in."""
+    private = [block for block in blocks if not rests_in_files(block)]
+    moving = [t for block in private for t in module_leaves(block) if t.is_contiguous() and not lazy.is_file_backed(t)]
+    meter = Meter(progress, sum(leaf.nbytes for leaf in moving))
+
+    def make(_: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+        for number, leaf in enumerate(moving):
+            yield str(number), leaf
+            meter.advance(leaf.nbytes)
+
+    stored = store({str(i): Spec.of(leaf) for i, leaf in enumerate(moving)}, make, lambda: moving, "disk", cache)
+    moved = {id(leaf): stored.tensors[str(number)] for number, leaf in enumerate(moving)}
+    _replace([place for block in private for place in places(block)], moved)
+
+
+def leave_files(resident: list[Place]) -> None:
+    """Read weights that stay on a CPU device into RAM, where a file that is cut short cannot kill the process."""
+    views = {id(leaf): leaf for _, _, tensor in resident for leaf in leaves(tensor) if lazy.origin(leaf)}
+    _replace(resident, {key: lazy.wrap(leaf, "").read() for key, leaf in views.items()})
+
+
+def _replace(held: list[Place], new: dict[int, torch.Tensor]) -> None:
+    made: dict[int, torch.Tensor] = {}
+    for table, name, tensor in held:
+        if id(tensor) not in made and any(id(leaf) in new for leaf in leaves(tensor)):
+            made[id(tensor)] = with_leaves(tensor, lambda leaf: new.get(id(leaf), leaf))
+        table[name] = made.get(id(tensor), tensor)

@@ -1,0 +1,115 @@
+"""The ring of slots, and the guess at which block comes next."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from ..errors import WeightliftError
+from .cargo import Cargo
+from .transfer import Event, Transfer
+
+
+class Order:
+    """Learns the order in which blocks run, across the end of a step too. Until then, it is the order they are in."""
+
+    def __init__(self, blocks: int) -> None:
+        self._blocks = blocks
+        self._next: dict[tuple[int, ...], int] = {}
+        self._recent = (-1, -1)
+
+    def saw(self, block: int) -> None:
+        # Two blocks of context tell apart the visits of a block that runs twice in a step.
+        self._next[self._recent] = self._next[self._recent[1:]] = block
+        self._recent = (self._recent[1], block)
+
+    def restart(self) -> None:
+        self._recent = (-1, -1)
+
+    def coming(self, number: int) -> list[int]:
+        recent, blocks = self._recent, []
+        for _ in range(number):
+            blocks.append(self._next.get(recent, self._next.get(recent[1:], (recent[1] + 1) % self._blocks)))
+            recent = (recent[1], blocks[-1])
+        return blocks
+
+
+@dataclass(eq=False)
+class Slot:
+    buffer: torch.Tensor
+    consumed: Event
+    block: int | None = None
+    version: int = 0
+    filled: "Future[Event] | None" = None
+    busy: bool = False
+    views: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+
+
+class Ring:
+    """Slots that are allocated once, and one thread that fills them ahead of the model."""
+
+    def __init__(self, cargoes: Sequence[Cargo], slots: int, order: Order, transfer: Transfer) -> None:
+        self._cargoes, self._order, self._transfer = cargoes, order, transfer
+        with torch.inference_mode(False):
+            buffers = [transfer.allocate(max(cargo.nbytes for cargo in cargoes)) for _ in range(slots)]
+        self._slots = [Slot(buffer, transfer.mark()) for buffer in buffers]
+        self._worker = ThreadPoolExecutor(1, "weightlift-offload")
+        self.misses = 0
+        """How many blocks had not been fetched ahead when they were needed."""
+
+    def acquire(self, block: int) -> Slot:
+        """A slot that holds the block, with the model's work held back until it is filled."""
+        cargo = self._cargoes[block]
+        self._order.saw(block)
+        slot = next((s for s in self._slots if s.block == block and s.version == cargo.version and not s.busy), None)
+        if slot is None:
+            self.misses += 1
+            slot = self._spare(self._order.coming(len(self._slots) - 1)) or self._spare([])
+            if slot is None:
+                raise WeightliftError("One streamed block calls another, and no slot is free. Raise prefetch.")
+            self._fetch(block, slot)
+        slot.busy = True
+        self._prefetch(len(self._slots) - 1)
+        assert slot.filled is not None
+        self._transfer.wait(slot.filled.result())
+        # A backward pass through a weight that has since been replaced must fail, not give wrong gradients.
+        torch.autograd.graph.increment_version(slot.buffer)
+        if block not in slot.views:
+            with torch.inference_mode(False):
+                slot.views[block] = cargo.views(slot.buffer)
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.consumed, slot.block, slot.busy = self._transfer.mark(), None, False
+        if len(self._slots) > 1:
+            self._prefetch(len(self._slots))
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+        self._transfer.drain()
+        self._slots.clear()
+
+    def _prefetch(self, depth: int) -> None:
+        coming = self._order.coming(depth)
+        for block in coming:
+            if not any(slot.block == block and not slot.busy for slot in self._slots) and (
+                spare := self._spare(coming)
+            ):
+                self._fetch(block, spare)
+
+    def _spare(self, wanted: list[int]) -> Slot | None:
+        spares = [slot for slot in self._slots if not slot.busy and slot.block not in wanted]
+        return min(spares, key=lambda slot: slot.block is not None, default=None)
+
+    def _fetch(self, block: int, slot: Slot) -> None:
+        if slot.filled is not None:
+            slot.filled.cancel()  # a wrong guess; if it has started, the one thread finishes it first
+        cargo = self._cargoes[block]
+        slot.block, slot.version = block, cargo.version
+        slot.filled = self._worker.submit(_fill, self._transfer, slot.buffer, cargo, slot.consumed)
+
+
+def _fill(transfer: Transfer, buffer: torch.Tensor, cargo: Cargo, consumed: Event) -> Event:
+    with torch.no_grad():
+        return transfer.fill(buffer, cargo, consumed)

@@ -1,0 +1,55 @@
+"""The error that quantizing makes, estimated from a sample of rows."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from .. import text
+from ..checkpoint.spec import Spec
+from .format import Format
+
+_SAMPLED_ROWS = 64
+EXACT_DECIBELS = 150.0
+
+
+class ErrorSample:
+    def __init__(self, format: Format, spec: Spec) -> None:
+        self._format = format
+        self._stride = max(spec.rows // _SAMPLED_ROWS, 1)
+        self._before: list[torch.Tensor] = []
+        self._after: list[torch.Tensor] = []
+        self._scales: list[torch.Tensor] = []
+
+    def before(self, band: torch.Tensor) -> None:
+        self._before.append(band[:: self._stride].clone())
+
+    def after(self, encoded: torch.Tensor, scale: torch.Tensor) -> None:
+        self._after.append(encoded[:: self._stride].view(torch.uint8))
+        self._scales.append(scale[:: self._stride] if scale.ndim else scale)
+
+    @property
+    def decibels(self) -> float | None:
+        """The signal-to-noise ratio of the sampled rows."""
+        if not self._before:
+            return None
+        exact, rounded = torch.cat(self._before), torch.cat(self._after).view(self._format.dtype).float()
+        self._format.rescale(rounded, self._scales[0] if self._format.per_tensor else torch.cat(self._scales))
+        signal, noise = float(exact.norm()), float(rounded.sub_(exact).norm())
+        return min(20 * math.log10(signal / noise), EXACT_DECIBELS) if signal and noise else EXACT_DECIBELS
+
+
+def percent(decibels: float) -> float:
+    """The error as a share of the weight's norm."""
+    return 100 * math.pow(10, -decibels / 20)
+
+
+def error_lines(decibels: Mapping[str, float]) -> list[str]:
+    if not decibels:
+        return []
+    mean = sum(decibels.values()) / len(decibels)
+    worst = sorted(decibels, key=decibels.__getitem__)[:3]
+    return [
+        f"error {percent(mean):.2f}% on average ({mean:.1f} dB, from sampled rows); the worst layers:",
+        *(f"  {percent(decibels[name]):.2f}%  {decibels[name]:.1f} dB  {text.printable(name)}" for name in worst),
+    ]

@@ -1,0 +1,216 @@
+"""Weights that a file already holds quantized: every spelling of their scales, brought to one form."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .. import text
+from ..checkpoint import safe_json
+from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor
+from ..checkpoint.reading import QUANT_METADATA, quantized_layers
+from ..checkpoint.spec import Spec, as_buffer, is_wide_float
+from ..errors import WeightliftError
+from . import FORMATS
+from .format import Format, options_tensor
+from .fp8 import BY_DTYPE
+from .int8 import INT8
+from .mxfp8 import MXFP8
+
+_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
+_EXTRAS = {
+    "input_scale": "input_scale",
+    "scale_input": "input_scale",
+    "weight_scale_2": "weight_scale_2",
+    "pre_quant_scale": "pre_quant_scale",
+}
+_OPTIONS = "comfy_quant"
+_MARKER = "scaled_fp8"
+_PLAIN_OPTIONS = {"format", "full_precision_matrix_mult"}
+_BY_HOST_NAME = {format.host_name: format for format in FORMATS.values()}
+_USUAL_BLOCKS = (128, 64, 32, 16, 256)
+
+
+class QuantizedWeight(LazyTensor):
+    """Reads as the weight that its data and scale stand for, in the dtype of the layers around it."""
+
+    def __init__(
+        self,
+        name: str,
+        data: LazyTensor,
+        scale: LazyTensor,
+        options: dict[str, Any],
+        extras: dict[str, LazyTensor],
+        dtype: torch.dtype,
+    ) -> None:
+        self.name, self.data, self.scale, self.options, self.extras = name, data, scale, options, extras
+        self.who = data.who
+        declared = _BY_HOST_NAME.get(str(options.get("format")))
+        inferred = INT8 if data.spec.dtype == torch.int8 else BY_DTYPE.get(data.spec.dtype)
+        self.format: Format | None = declared if declared is MXFP8 else inferred or declared
+        special = any(value for key, value in options.items() if key not in _PLAIN_OPTIONS and "size" not in key)
+        if special or (options.get("format") and not declared) or set(extras) - {"input_scale"}:
+            self.format = None
+        elif self.format is None and not options:
+            raise self._refusal(f"is {text.dtype_name(data.spec.dtype)} with a scale, in no format that is known")
+        elif declared is MXFP8 and not MXFP8.fits(data.spec.shape):
+            self.format = None
+        packed = self.format is None and "4" in str(options.get("format")).replace("e4", "")
+        shape = (data.spec.rows, 2 * data.spec.columns) if packed else data.spec.shape
+        self.spec = Spec(shape, dtype)
+        self._tile = self._tile_shape() if self.format and self.format is not MXFP8 else (1, 1)
+
+    @property
+    def kind(self) -> str:
+        if self.format:
+            return self.format.name
+        special = [key for key, value in self.options.items() if value is True and key not in _PLAIN_OPTIONS]
+        return text.printable(" ".join([str(self.options.get("format", "an unknown format")), *special]))
+
+    @property
+    def native(self) -> bool:
+        """Whether ComfyUI's quantized layers can run it as it is."""
+        if self.format in (None, MXFP8):
+            return True
+        rows, columns = self._tile
+        by_row = self.format is INT8 and rows == 1
+        return len(self.spec.shape) == 2 and columns == self.spec.columns and (by_row or rows == self.spec.rows)
+
+    def parts(self) -> dict[str, LazyTensor]:
+        """The tensors of a native weight as ComfyUI spells them, by leaf name."""
+        data, scale, options = self.data, self.scale, self.options
+        if self.format:
+            options = (
+                self.format.options(fast_matmul=False) if not options else {**options, "format": self.format.host_name}
+            )
+            if data.spec.dtype != self.format.dtype:
+                data = HeldTensor(data.load().view(self.format.dtype), self.who)
+            if self.format is not MXFP8:
+                scale = HeldTensor(self._scales.squeeze() if self._scales.numel() == 1 else self._scales, self.who)
+        marker = HeldTensor(options_tensor(options), self.who)
+        return {"weight": data, "weight_scale": scale, **self.extras, _OPTIONS: marker}
+
+    def check_readable(self) -> None:
+        if self.format is None:
+            raise self._refusal(f"is stored as {self.kind}, which only ComfyUI can compute with")
+
+    def read_rows(self, start: int, out: torch.Tensor) -> None:
+        self.check_readable()
+        assert self.format is not None
+        values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        if self.data.spec.dtype == torch.uint8:  # older writers keep FP8 as bytes
+            raw = torch.empty_like(out, dtype=torch.uint8)
+            self.data.read_rows(start, raw)
+            values.copy_(raw.view(self.format.dtype))
+        else:
+            self.data.read_rows(start, values)
+        scales = self._scales[torch.arange(start, start + len(out)) // self._tile[0]].to(out.device)
+        if self.format is not MXFP8 and scales.shape[1] > 1:
+            scales = scales.repeat_interleave(self._tile[1], dim=1)[:, : self.spec.columns]
+        out.copy_(self.format.rescale(values, scales))
+
+    def warm(self, start: int, stop: int) -> None:
+        self.data.warm(start, stop)
+
+    def identity(self) -> object:
+        return self.data.identity(), self.scale.identity(), self.options, self.spec
+
+    @cached_property
+    def _scales(self) -> torch.Tensor:
+        """One scale for each tile of the weight, as a matrix."""
+        stored = self.scale.read()
+        if self.format is MXFP8:
+            try:
+                return MXFP8.unpack(stored, self.spec.shape)
+            except RuntimeError:
+                raise self._refusal(f"has a scale of {text.dims(stored.shape)}, which does not fit it") from None
+        scales = stored.float().reshape(-(-self.spec.rows // self._tile[0]), -1)
+        if not scales.isfinite().all():
+            raise self._refusal("has a scale that is NaN or infinite")
+        return scales
+
+    def _tile_shape(self) -> tuple[int, int]:
+        """How many rows and columns share one scale."""
+        rows, columns, given = self.spec.rows, self.spec.columns, self.scale.spec
+        count = given.rows * given.columns
+        if count == 1:
+            return rows, columns
+        grid = (given.rows, given.columns)
+        sides = [_block_side(length, blocks) for length, blocks in zip((rows, columns), grid, strict=True)]
+        if None in sides or (len(given.shape) == 1 and count != rows):
+            raise self._refusal(f"has a scale of {text.dims(given.shape)}, which does not fit it")
+        return sides[0] or 1, sides[1] or 1
+
+    def _refusal(self, cause: str) -> WeightliftError:
+        return WeightliftError(
+            f"{self.who}: {text.printable(self.name)} {cause}. Use the model's bf16 or fp16 version."
+        )
+
+
+def attach_scales(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], who: str) -> dict[str, LazyTensor]:
+    """The same model with each quantized weight as one entry, and its scales and markers folded into it."""
+    listed = quantized_layers(metadata[QUANT_METADATA], who) if QUANT_METADATA in metadata else {}
+    dtype = main_dtype(tensors, only_wide=True)
+    marker = next((t for name, t in tensors.items() if name.rpartition(".")[2] == _MARKER), None)
+    rest = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2] != _MARKER}
+    for name in [name for name in rest if name.endswith(".weight")]:
+        layer, data = name.removesuffix("weight"), rest[name]
+        scales = [rest.pop(layer + leaf) for leaf in _SCALES if layer + leaf in rest]
+        options = _options(layer, rest, listed)
+        if not scales:
+            if options and not is_wide_float(data.spec.dtype):
+                raise WeightliftError(
+                    f"{data.who}: {text.printable(name)} is quantized, and {layer}weight_scale is missing. "
+                    "Download the file again."
+                )
+            continue
+        extras = {ours: rest.pop(layer + leaf) for leaf, ours in _EXTRAS.items() if layer + leaf in rest}
+        if is_wide_float(data.spec.dtype):
+            # Converters leave a scale of one beside the layers that they skip.
+            if not bool((scales[0].read().float() == 1).all()):
+                rest[name] = _scaled_copy(data, scales[0])
+            continue
+        if marker is not None and marker.spec.shape != (2,) and not options:
+            options = {"format": None}  # the old marker asks for exact products only when it has two elements
+        rest[name] = QuantizedWeight(name, data, scales[0], options, extras, dtype)
+    return rest
+
+
+def is_rescaled(tensor: LazyTensor) -> bool:
+    """Whether reading a tensor applies a quantized weight's scales."""
+    parts = [part for part, _, _ in tensor.parts] if isinstance(tensor, JoinedTensor) else [tensor]
+    return any(isinstance(part, QuantizedWeight) for part in parts)
+
+
+def main_dtype(tensors: Mapping[str, LazyTensor], only_wide: bool = False) -> torch.dtype:
+    """The floating-point dtype that most of a model's values have."""
+    counts: Counter[torch.dtype] = Counter()
+    for name, tensor in tensors.items():
+        spec = tensor.spec
+        wanted = is_wide_float(spec.dtype) if only_wide else spec.dtype.is_floating_point
+        if wanted and name.rpartition(".")[2] not in (*_SCALES, *_EXTRAS):
+            counts[spec.dtype] += spec.rows * spec.columns
+    return counts.most_common(1)[0][0] if counts else torch.bfloat16
+
+
+def _options(layer: str, rest: dict[str, LazyTensor], listed: dict[str, Any]) -> dict[str, Any]:
+    stored = rest.pop(layer + _OPTIONS, None)
+    if stored is not None:
+        raw = bytes(as_buffer(stored.read()))
+        return safe_json.parse_object(raw, f"{stored.who}: {text.printable(layer)}{_OPTIONS}") if any(raw) else {}
+    names = (layer[:-1], layer[:-1].removeprefix("model.diffusion_model."))
+    options: Any = next((listed[name] for name in names if name in listed), {})
+    return options if isinstance(options, dict) else {"format": options}
+
+
+def _scaled_copy(data: LazyTensor, scale: LazyTensor) -> LazyTensor:
+    weight = QuantizedWeight("a weight", data, scale, {"format": "float8_e4m3fn"}, {}, data.spec.dtype)
+    return JoinedTensor([(weight, 0, data.spec.rows)])
+
+
+def _block_side(length: int, blocks: int) -> int | None:
+    if blocks and length % blocks == 0:
+        return length // blocks
+    return next((side for side in _USUAL_BLOCKS if -(-length // side) == blocks), None)

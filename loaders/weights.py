@@ -1,0 +1,126 @@
+"""A checkpoint as a model: its prefix taken off, its scales attached, and its family known."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import torch
+
+from . import text
+from .checkpoint.lazy import HeldTensor, LazyTensor
+from .checkpoint.mapping import Checkpoint
+from .checkpoint.reading import QUANT_METADATA
+from .errors import WeightliftError
+from .families import detect, modules_of
+from .families.completeness import missing_tensors
+from .families.convert import convert
+from .families.table import Family, Layout
+from .lora.dialects import is_adapter_key
+from .quant.stored import QuantizedWeight, attach_scales
+
+COMFY_PREFIX = "model.diffusion_model."
+_PREFIXES = ("", "model.model.", "diffusion_model.", "transformer.", "unet.", "module.", "model.", "net.")
+_VAE_PARTS = ("encoder", "decoder", "quant_conv", "post_quant_conv", "conv1", "conv2", "per_channel_statistics", "bn")
+
+
+@dataclass(frozen=True)
+class Weights:
+    checkpoint: Checkpoint
+    tensors: dict[str, LazyTensor]
+    """The model's tensors. A quantized weight is one entry."""
+    others: dict[str, LazyTensor]
+    """The rest of a full checkpoint, such as its text encoders and VAE, as stored."""
+    prefix: str
+    family: Family | None
+    layout: Layout
+    metadata: dict[str, str]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Weights":
+        stored = checkpoint.lazy
+        prefix, family = _locate(list(stored))
+        inside = {name: tensor for name, tensor in stored.items() if name.startswith(prefix)}
+        scaled = attach_scales(inside, checkpoint.metadata, checkpoint.label)
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in scaled.items()}
+        others = {name: tensor for name, tensor in stored.items() if name not in inside}
+        layout = family.layout_of(modules_of(tensors)) if family else "original"
+        metadata = {key: value for key, value in checkpoint.metadata.items() if key != QUANT_METADATA}
+        return cls(checkpoint, tensors, others, prefix, family, layout, metadata)
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.label
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.spec.shape for name, tensor in self.tensors.items()}
+
+    def in_layout(self, layout: Layout) -> "Weights":
+        """The same model under another layout's names, if its family has a table."""
+        if self.family is None or not self.family.rows:
+            return self
+        return replace(self, tensors=convert(self.tensors, self.family, self.layout, layout), layout=layout)
+
+    def for_comfy(self) -> "Weights":
+        """The model as ComfyUI takes it, with what its config.json says moved into the tensors and the metadata."""
+        if self.family is None or not self.family.runs_in_comfy:
+            return self
+        config, converted = self.checkpoint.config(), self.in_layout("comfy")
+        flags = {name: HeldTensor(torch.empty(0), self.label) for k, name in self.family.flags.items() if config.get(k)}
+        settings = {ours: config[k] for k, ours in self.family.settings.items() if type(config.get(k)) in (int, float)}
+        metadata = {"config": json.dumps({"transformer": settings})} if settings else {}
+        return replace(converted, tensors=converted.tensors | flags, metadata=metadata | self.metadata)
+
+    def missing(self) -> list[str]:
+        """The tensors that the family's table shows to be missing."""
+        if self.family is None:
+            return []
+        return missing_tensors(self.tensors, self.family, self.layout, self.checkpoint.config())
+
+    def check_complete(self) -> None:
+        if missing := self.missing():
+            raise missing_error(self.label, missing)
+
+    def check_is_model(self) -> None:
+        """Refuse a LoRA or a VAE, saying what it is."""
+        names = list(self.checkpoint)
+        if 3 * sum(map(is_adapter_key, names)) > len(names):
+            raise WeightliftError(f"{self.label} is a LoRA, not a model. Load its base model, and apply it to that.")
+        parts = {name.removeprefix("vae.").removeprefix("first_stage_model.").partition(".")[0] for name in names}
+        convolutional = any(len(shape) >= 4 for shape in self.shapes.values())
+        if "decoder" in parts and convolutional and parts <= {*_VAE_PARTS, "latents_mean", "latents_std", "loss"}:
+            raise WeightliftError(f"{self.label} is a VAE, not a diffusion model. Load it with a VAE loader.")
+
+    def census(self) -> dict[str, int]:
+        """Bytes by dtype or quantized format, the largest first."""
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if isinstance(tensor, QuantizedWeight):
+                sizes[f"scaled {tensor.kind}"] += tensor.data.spec.nbytes + tensor.scale.spec.nbytes
+            else:
+                sizes[text.dtype_name(tensor.spec.dtype)] += tensor.spec.nbytes
+        return dict(sizes.most_common())
+
+    def summary(self) -> str:
+        """As in "Wan2.2/high_noise: Wan, diffusers layout, 6 files, 28.6 GB bfloat16"."""
+        family = [self.family.title] if self.family else []
+        layout = [f"{self.layout.replace('comfy', 'ComfyUI')} layout"] if self.family and self.family.rows else []
+        sizes = " + ".join(f"{text.size(nbytes)} {kind}" for kind, nbytes in self.census().items())
+        return f"{self.label}: " + ", ".join([*family, *layout, text.count(len(self.checkpoint.files), "file"), sizes])
+
+
+def missing_error(label: str, names: list[str]) -> WeightliftError:
+    return WeightliftError(
+        f"{label} is incomplete: {text.count(len(names), 'tensor')} that the model needs "
+        f"{'is' if len(names) == 1 else 'are'} missing ({text.some(names)}). Download all of its files again."
+    )
+
+
+def _locate(names: list[str]) -> tuple[str, Family | None]:
+    """The prefix that the model's tensors have, and its family."""
+    if any(name.startswith(COMFY_PREFIX) for name in names):
+        return COMFY_PREFIX, detect(name.removeprefix(COMFY_PREFIX) for name in names)
+    for prefix in _PREFIXES:
+        if family := detect(name.removeprefix(prefix) for name in names if name.startswith(prefix)):
+            return prefix, family
+    return "", None
