@@ -1,0 +1,1 @@
+"""The ComfyUI nodes: schema in, core call, report out."""

@@ -1,0 +1,108 @@
+"""Apply LoRA Stack."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.checkpoint.discover import find_set
+from ..loaders.lora.stack import Coverage, Lora, plan_stack
+from .host import folders, layers, session, targets
+from .host.save import LORAS
+from .host.stack import MODES, apply_terms
+from .lora_rows import read_rows, read_stack, rows_input
+from .report import Report, Strip, schema, shaded_strip
+
+
+class ApplyLoraStack(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "WeightliftApplyLoraStack",
+            "Apply LoRA Stack",
+            description="Applies up to 16 LoRAs from any trainer, and says how much of each one fits the model.",
+            search_aliases=["lora loader", "multiple loras", "lycoris", "dora", "block weights", "weightlift"],
+            accept_all_inputs=True,  # so that rows which the count leaves out are seen, and refused
+            inputs=[
+                io.Model.Input("model", tooltip="The model to change. It stays as it is; the output is a new one."),
+                io.Clip.Input("clip", optional=True, tooltip="Connect it for LoRAs that also change the text encoder."),
+                rows_input(folders.list_loras()),
+                io.Custom("LORA_STACK").Input(
+                    "lora_stack", optional=True, tooltip="Another pack's stack, applied before the rows."
+                ),
+                io.Combo.Input(
+                    "mode",
+                    options=list(MODES),
+                    default="auto",
+                    optional=True,
+                    advanced=True,
+                    tooltip=(
+                        "auto merges into full-precision weights and runs beside quantized ones. merge "
+                        "and runtime force either."
+                    ),
+                ),
+                io.Combo.Input(
+                    "on_unmatched",
+                    options=["report", "error"],
+                    default="report",
+                    optional=True,
+                    advanced=True,
+                    tooltip=(
+                        "For a LoRA with some layers that the model lacks. One that matches nothing is always an error."
+                    ),
+                ),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The model with the LoRAs."),
+                io.Clip.Output(tooltip="The CLIP with the LoRAs, if one is connected."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, loras: Any = None, **inputs: Any) -> object:
+        values = {**inputs, **(loras if isinstance(loras, Mapping) else {})}
+        names = [value for key, value in values.items() if key.removeprefix("loras.").startswith("lora_")]
+        return folders.fingerprint(names, folders.LORAS), folders.INDIRECT.losses()
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        clip: Any = None,
+        loras: Any = None,
+        lora_stack: Any = None,
+        mode: str = "auto",
+        on_unmatched: str = "report",
+        **undeclared: Any,
+    ) -> io.NodeOutput:
+        report, stacked = Report(), read_stack(lora_stack)
+        rows = [*stacked, *read_rows(loras, undeclared)]
+        sets = [find_set(folders.resolve(row.name, folders.LORAS)) for row in rows]
+        wanted = [
+            Lora(found, row.strength, row.blocks, row.clip_strength) for found, row in zip(sets, rows, strict=True)
+        ]
+        target = targets.model_target(model)
+        text_target = targets.clip_target(clip.patcher) if clip is not None else None
+        stack = plan_stack(wanted, target, text_target, on_unmatched == "error", session.use_mmap())
+        stack.check_values(session.progress_bar())
+
+        model, lines = apply_terms(model.clone(), stack.model, target.shapes, layers.PREFIX, mode)
+        if text_target is not None:
+            clip = clip.clone()
+            clip.patcher, clip_lines = apply_terms(clip.patcher, stack.text, text_target.shapes, "", mode)
+            lines += [f"CLIP: {line}" for line in clip_lines]
+        record = [
+            {"file": seen.file.label, "strength": lora.strength, "blocks": lora.blocks}
+            for seen, lora in zip(stack.coverage, wanted, strict=True)
+        ]
+        model.set_attachments(LORAS, (*model.attachments.get(LORAS, ()), *record))
+        folders.watch(model, [path for found in sets[: len(stacked)] for path in found.watched])
+        strips = [_strip(seen, target.shapes) for seen in stack.coverage]
+        return report.output(
+            model, clip, lines=[*(stack.lines() or ["no LoRAs: the model is unchanged"]), *lines], strips=strips
+        )
+
+
+def _strip(seen: Coverage, names: Mapping[str, object]) -> Strip:
+    return shaded_strip(seen.file.label, seen.magnitudes(), names, lambda norms: math.hypot(*norms))

@@ -1,0 +1,24 @@
+"""The pack, as ComfyUI loads it."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .apply_lora_stack import ApplyLoraStack
+from .block_offload import BlockOffloadLoader
+from .fp8_optimize import Fp8Optimize
+from .load_checkpoint import LoadShardedCheckpoint
+from .load_hub import LoadHubCheckpoint
+from .load_text_encoder import LoadShardedTextEncoder
+from .save_checkpoint import SaveCheckpoint
+
+
+class Weightlift(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            LoadShardedCheckpoint,
+            ApplyLoraStack,
+            Fp8Optimize,
+            BlockOffloadLoader,
+            LoadShardedTextEncoder,
+            LoadHubCheckpoint,
+            SaveCheckpoint,
+        ]

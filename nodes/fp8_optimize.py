@@ -1,0 +1,104 @@
+"""FP8 Optimize."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.cache import IN_USE
+from ..loaders.checkpoint.filters import KeyFilter
+from ..loaders.quant import FORMATS, format_named
+from ..loaders.quant.error import percent
+from ..loaders.storage import STORAGES
+from .host.quantize import quantize
+from .report import Report, schema, shaded_strip
+
+
+class Fp8Optimize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        rare = {"optional": True, "advanced": True}
+        return schema(
+            "WeightliftFp8Optimize",
+            "FP8 Optimize",
+            description="Merges the model's LoRAs, then rounds its linear layers once to 8 bits, halving its memory.",
+            search_aliases=["quantize", "fp8 scaled", "int8", "8-bit", "low vram", "weightlift"],
+            inputs=[
+                io.Model.Input("model", tooltip="A full-precision model. Put LoRAs before this node to merge them."),
+                io.Combo.Input(
+                    "format",
+                    options=list(FORMATS),
+                    default="fp8_e4m3fn",
+                    optional=True,
+                    tooltip=(
+                        "All take the same memory. int8 is closest to the original; fp8_e4m3fn runs in any ComfyUI."
+                    ),
+                ),
+                io.String.Input(
+                    "include_keys",
+                    default="",
+                    **rare,
+                    tooltip=(
+                        "Quantize these linear layers instead of the usual ones: substrings or "
+                        "globs, separated by commas."
+                    ),
+                ),
+                io.String.Input(
+                    "exclude_keys",
+                    default="",
+                    **rare,
+                    tooltip="Keep these layers in full precision. It wins over include_keys.",
+                ),
+                io.Boolean.Input(
+                    "fast_matmul",
+                    default=False,
+                    **rare,
+                    tooltip=(
+                        "Quantize activations too, on hardware that can (FP8: RTX 40 and later). "
+                        "Faster, and less exact."
+                    ),
+                ),
+                io.Combo.Input(
+                    "storage",
+                    options=list(STORAGES),
+                    default="auto",
+                    **rare,
+                    tooltip=(
+                        "Where the result lives. auto uses a cache file when it would take over a quarter of free RAM."
+                    ),
+                ),
+                io.Float.Input(
+                    "max_error",
+                    default=0.0,
+                    min=0.0,
+                    max=100.0,
+                    step=0.01,
+                    **rare,
+                    tooltip="Keep a layer in full precision if its error is over this many percent. 0 sets no limit.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The quantized model.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> object:
+        return IN_USE.losses()
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        format: str = "fp8_e4m3fn",
+        include_keys: str = "",
+        exclude_keys: str = "",
+        fast_matmul: bool = False,
+        storage: str = "auto",
+        max_error: float = 0.0,
+    ) -> io.NodeOutput:
+        report = Report()
+        made = quantize(
+            model, format_named(format), KeyFilter(include_keys, exclude_keys), fast_matmul, storage, max_error
+        )
+        errors = {name: percent(decibels) for name, decibels in made.decibels.items()}
+        return report.output(
+            made.patcher, lines=made.lines, strips=[shaded_strip("worst error", errors, errors, max, "%")]
+        )

@@ -1,0 +1,118 @@
+"""From a set of files to MODEL, CLIP and VAE."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...loaders import text
+from ...loaders.checkpoint.discover import TEXT_ENCODERS, ShardSet, find_set
+from ...loaders.checkpoint.filters import KeyFilter
+from ...loaders.checkpoint.grouping import is_index, is_weights
+from ...loaders.checkpoint.mapping import Checkpoint
+from ...loaders.errors import WeightliftError
+from ...loaders.weights import Weights
+from . import encoders, session
+from .build import build_model
+
+SOURCE = "weightlift_source"
+"""An attachment: the label of the set that a model was loaded from."""
+
+_CLIP_TYPES = {
+    "wan": "wan",
+    "flux": "flux",
+    "flux2": "flux2",
+    "hunyuanvideo": "hunyuan_video",
+    "qwenimage": "qwen_image",
+    "zimage": "lumina2",
+    "ltxvideo": "ltxv",
+    "sd3": "sd3",
+    "sdxl": "stable_diffusion",
+    "sd15": "stable_diffusion",
+}
+
+
+@dataclass
+class Loaded:
+    model: Any
+    lines: list[str]
+    parts: dict[str, Any] = field(default_factory=dict)
+    """The CLIP and the VAE, under those names, where there are any."""
+
+
+def load_checkpoint(found: ShardSet, dtype: torch.dtype | None, keys: KeyFilter, with_pipeline: bool = True) -> Loaded:
+    weights = Weights.of(Checkpoint(found, mmap=session.use_mmap()))
+    weights.check_is_model()
+    if weights.family and not weights.family.runs_in_comfy:
+        raise WeightliftError(
+            f"{weights.label} is a {weights.family.title} model, and ComfyUI has no {weights.family.title} model to "
+            "load it into. Use `weightlift bake`, or the library's load_into with diffusers' class."
+        )
+    weights.check_complete()
+    built = build_model(weights.for_comfy(), dtype, session.progress_bar())
+    dropped = [name for name in weights.tensors if not keys.keeps(weights.prefix + name)]
+    if needed := [name for name in dropped if name not in built.unused]:
+        raise WeightliftError(
+            f"{weights.label}: the key filters leave out {text.count(len(needed), 'weight')} that the model needs "
+            f"({text.some(needed)}). Change include_keys or exclude_keys."
+        )
+    built.patcher.set_attachments(SOURCE, weights.label)
+    loaded = Loaded(built.patcher, [weights.summary(), *built.notes, *weights.checkpoint.notes])
+    if unused := [name for name in built.unused if name not in dropped]:
+        loaded.lines.append(
+            f"{text.count(len(unused), 'tensor')} that ComfyUI's model does not use: {text.some(unused)}"
+        )
+    loaders = _bundled(weights, built.patcher.model.model_config, keys)
+    if found.pipeline and with_pipeline:
+        loaders |= _from_pipeline(found, weights, keys)
+    for name, load in loaders.items():
+        try:
+            loaded.parts[name] = load()
+            loaded.lines.append(f"{name}: loaded, {text.size(loaded.parts[name].patcher.model_size())}")
+        except encoders.UnknownPartError as error:
+            loaded.lines.append(f"{name}: none. {error}")
+    return loaded
+
+
+def _bundled(weights: Weights, config: Any, keys: KeyFilter) -> dict[str, Callable[[], Any]]:
+    kept = weights.checkpoint.select(
+        [name for name in weights.checkpoint if name not in weights.others or keys.keeps(name)]
+    )
+    prefixes = {
+        "CLIP": (*config.text_encoder_key_prefix, "conditioner.", "cond_stage_model."),
+        "VAE": tuple(config.vae_key_prefix),
+    }
+    present = (
+        part for part in prefixes if any(name in kept and name.startswith(prefixes[part]) for name in weights.others)
+    )
+    return {part: partial(encoders.load_bundled, kept, part.lower()) for part in present}
+
+
+def _from_pipeline(found: ShardSet, weights: Weights, keys: KeyFilter) -> dict[str, Callable[[], Any]]:
+    """A part's keys start with its folder's name, so `exclude_keys` can leave it out."""
+
+    def opened(name: str) -> Checkpoint | None:
+        assert found.pipeline is not None
+        folder = found.pipeline / name
+        has_weights = folder.is_dir() and any(is_weights(p.name) or is_index(p.name) for p in folder.iterdir())
+        if not has_weights or not keys.keeps(f"{name}."):
+            return None
+        return Checkpoint(find_set(folder, found.variant, strict=False), mmap=session.use_mmap())
+
+    loaders: dict[str, Callable[[], Any]] = {}
+    if texts := [checkpoint for name in TEXT_ENCODERS if (checkpoint := opened(name))]:
+        loaders["CLIP"] = partial(_pipeline_clip, texts, weights)
+    if vae := opened("vae"):
+        loaders["VAE"] = partial(encoders.load_vae, vae)
+    return loaders
+
+
+def _pipeline_clip(texts: list[Checkpoint], weights: Weights) -> Any:
+    family = weights.family.name if weights.family else ""
+    if family not in _CLIP_TYPES:
+        raise encoders.UnknownPartError("Its type is not known; use Load Sharded Text Encoder, and choose one.")
+    if family in ("flux", "hunyuanvideo") and len(texts) < 2:
+        raise encoders.UnknownPartError(f"Only {texts[0].label} is here, and this family needs both text encoders.")
+    return encoders.load_clip(texts, _CLIP_TYPES[family], session.progress_bar())

@@ -1,0 +1,108 @@
+"""CLIP and VAE objects, built by the host's loaders from our tensors and checked for completeness."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import torch
+
+from ...loaders import text
+from ...loaders.checkpoint.mapping import Checkpoint
+from ...loaders.errors import WeightliftError
+from ...loaders.families.companions import text_encoder_names, vae_names
+from ...loaders.job import plan_jobs
+from ...loaders.progress import Progress
+from ...loaders.weights import Weights, missing_error
+from . import folders, views
+from .build import read_tensors
+from .derive import allow_deep_clones
+from .ledger import Ledger
+
+# Parameters that many encoders' files lack, and that encoding does not need.
+_OPTIONAL = re.compile(r"logit_scale|text_projection\.weight|lm_head")
+_TOKENIZERS = ("spiece.model", "../tokenizer/spiece.model", "../tokenizer/tokenizer.model")
+
+
+class UnknownPartError(WeightliftError):
+    """The files are whole, but the host has no model that they fit."""
+
+
+def clip_types() -> list[str]:
+    return [kind.name.lower() for kind in comfy.sd.CLIPType]
+
+
+def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress) -> Any:
+    label = " + ".join(checkpoint.label for checkpoint in checkpoints)
+    dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
+    parts = [_encoder_tensors(checkpoint, dynamic, progress) for checkpoint in checkpoints]
+    clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    return _checked(
+        lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type),
+        (tensor for part in parts for tensor in part.values()),
+        f"{label} (as type {kind})",
+    )
+
+
+def load_vae(checkpoint: Checkpoint) -> Any:
+    tensors = {ours: checkpoint[name] for name, ours in vae_names(checkpoint).items()}
+    return _checked(lambda: comfy.sd.VAE(sd=tensors, metadata=checkpoint.metadata), tensors.values(), checkpoint.label)
+
+
+def load_bundled(checkpoint: Checkpoint, part: str) -> Any:
+    """The `clip` or the `vae` of a full checkpoint."""
+    tensors = dict(checkpoint)
+
+    def load() -> Any:
+        wanted = {"output_vae": part == "vae", "output_clip": part == "clip", "output_model": False}
+        loaded = comfy.sd.load_state_dict_guess_config(
+            tensors, embedding_directory=folders.embeddings(), metadata=checkpoint.metadata, **wanted
+        )
+        return loaded[1 if part == "clip" else 2]
+
+    return _checked(load, tensors.values(), f"{checkpoint.label} (its {part.upper()})")
+
+
+def _encoder_tensors(checkpoint: Checkpoint, dynamic: bool, progress: Progress) -> dict[str, torch.Tensor]:
+    weights = Weights.of(checkpoint)
+    weights.check_is_model()
+    if weights.family:
+        raise WeightliftError(
+            f"{checkpoint.label} is a {weights.family.title} model, not a text encoder. Use Load Sharded Checkpoint."
+        )
+    names = text_encoder_names(weights.tensors)
+    jobs = [job for name, tensor in weights.tensors.items() for job in plan_jobs(names[name], tensor)]
+    tensors = read_tensors(jobs, weights, dynamic, progress)
+    # ComfyUI's own files carry the SentencePiece model as a tensor; a pipeline keeps it beside the encoder.
+    assert checkpoint.shard_set is not None
+    places = _TOKENIZERS if checkpoint.shard_set.pipeline else _TOKENIZERS[:1]
+    tokenizer = next((path for place in places if (path := checkpoint.shard_set.folder / place).is_file()), None)
+    if tokenizer and tokenizer.stat().st_size and "spiece_model" not in tensors:
+        tensors["spiece_model"] = torch.frombuffer(bytearray(tokenizer.read_bytes()), dtype=torch.uint8)
+    return tensors
+
+
+def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: str) -> Any:
+    ledger = Ledger(sources)
+    try:
+        with ledger:
+            part = load()
+    except (torch.cuda.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # the host's loaders fail in many ways on a model that they do not know
+        cause = text.printable(" ".join(str(error).split()))
+        raise UnknownPartError(
+            f"{label} is not one that this ComfyUI can build ({cause}). Check its type, or use "
+            "ComfyUI's own file for it."
+        ) from None
+    patcher = getattr(part, "patcher", None)
+    missing = [name for name in ledger.unfilled(patcher.model) if not _OPTIONAL.search(name)] if patcher else []
+    if patcher is None or 2 * len(missing) > len(list(patcher.model.parameters())):
+        raise UnknownPartError(
+            f"{label} is not one that this ComfyUI knows. Check its type, or use ComfyUI's own file for it."
+        )
+    if missing:
+        raise missing_error(label, missing)
+    allow_deep_clones(patcher)
+    return part

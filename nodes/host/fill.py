@@ -1,0 +1,80 @@
+"""Giving a freshly built model its tensors. Stock would return it with some missing, so this checks both ways."""
+
+import math
+
+import torch
+from torch import nn
+
+from ...loaders import text
+from ...loaders.checkpoint.lazy import wrap
+from ...loaders.checkpoint.spec import Spec
+from ...loaders.errors import WeightliftError
+from ...loaders.families.table import split_leaf
+from ...loaders.job import Job
+from ...loaders.pipeline import Pass
+from ...loaders.quant.layers import block_of
+from ...loaders.quant.stored import QuantizedWeight, attach_scales
+from ...loaders.weights import Weights, missing_error
+from . import layers
+
+
+def fill(
+    model: nn.Module, given: dict[str, torch.Tensor], stored: torch.dtype, compute: torch.dtype, label: str
+) -> list[str]:
+    """Give the model its tensors, and return the names of those that it has no place for."""
+    wanted = [
+        (key, module, name, Spec.of(t), isinstance(t, nn.Parameter) or t.is_meta)
+        for key, module, name, t in layers.owned(model)
+    ]
+    for path, module in model.named_modules():
+        wanted += [(f"{path}.{n}", module, n, spec, True) for n, spec in layers.unbuilt(module, stored).items()]
+    if missing := [key for key, _, _, _, needed in wanted if needed and key not in given]:
+        raise missing_error(label, sorted(missing, key=text.natural))
+    for key, module, name, spec, _ in wanted:
+        tensor, layer = given.get(key), key.removesuffix(name)
+        if tensor is None:
+            continue
+        quantized = name == "weight" and f"{layer}comfy_quant" in given
+        packed = quantized and _weight(layer, given, label).format is None  # only the host knows its shape
+        if tensor.shape != spec.shape and not packed and not (tensor.numel() == 1 == math.prod(spec.shape)):
+            raise WeightliftError(
+                f"{label}: {key} is {text.dims(tensor.shape)}, and ComfyUI's model needs {text.dims(spec.shape)}. "
+                "The files may be from different models, or of a variant that needs a newer ComfyUI."
+            )
+        if quantized and layers.takes_quantized(module):
+            layers.put_quantized(module, layer, given)
+            continue
+        if quantized:  # a kind of layer that the host cannot run quantized
+            tensor = Pass("cpu").run(Job(key, _weight(layer, given, label), dtype=compute)).data
+            for leaf in layers.QUANT_LEAVES:
+                given.pop(layer + leaf, None)
+        elif spec.dtype.is_floating_point and not tensor.dtype.is_floating_point:
+            raise WeightliftError(f"{label}: {key} holds integers, and its scale is missing. Download the file again.")
+        if tensor.dtype != spec.dtype and not (layers.casts_at_use(module) and name in ("weight", "bias")):
+            tensor = tensor.to(compute if spec.dtype == stored else spec.dtype)
+        layers.put(module, name, tensor.reshape(spec.shape) if tensor.shape != spec.shape else tensor)
+        given.pop(key, None)
+    if unfilled := [key for key, buffer in model.named_buffers() if buffer.is_meta]:
+        raise missing_error(label, unfilled)
+    return list(given)
+
+
+def _weight(layer: str, given: dict[str, torch.Tensor], label: str) -> QuantizedWeight:
+    own = {layer + leaf: wrap(given[layer + leaf], label) for leaf in layers.QUANT_LEAVES if layer + leaf in given}
+    weight = attach_scales(own, {}, label)[f"{layer}weight"]
+    assert isinstance(weight, QuantizedWeight)
+    return weight
+
+
+def check_unused(unused: list[str], model: nn.Module, weights: Weights) -> None:
+    """The host sizes a model by what it finds, so a lost tensor can show as others being left over."""
+    paths = dict(model.named_modules())
+    for name in unused:
+        block, module = block_of(name), split_leaf(name)[0]
+        beyond = block is not None and block not in paths and block.rpartition(".")[0] in paths
+        known = weights.family is not None and weights.family.find(module, "comfy") is not None
+        if beyond or known or (name.endswith("weight_scale") and name.rpartition(".")[0] in paths):
+            raise WeightliftError(
+                f"{weights.label} is incomplete: ComfyUI builds a smaller model from it, with no place for "
+                f"{text.some(unused)}. Download all of its files again, or update ComfyUI."
+            )

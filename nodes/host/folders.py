@@ -1,0 +1,120 @@
+"""The model and output folders. Every name from a workflow is confined to them here."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+
+from ...loaders import text
+from ...loaders.checkpoint.discover import COMPANIONS, DENOISERS, TEXT_ENCODERS, ShardSet, find_set, list_sets
+from ...loaders.checkpoint.files import Watch, WeightFile, stamp
+from ...loaders.checkpoint.index import stays_inside
+from ...loaders.errors import WeightliftError
+
+MODELS = ("diffusion_models", "checkpoints", "diffusers")
+ENCODERS = ("text_encoders", "diffusers")
+LORAS = ("loras",)
+
+INDIRECT = Watch()
+"""Files that a node found only when it ran, and that its fingerprint therefore cannot name."""
+
+_WATCHED = "weightlift_watched"
+_PLACEHOLDER = "(nothing found: put files in "
+
+
+def list_models() -> list[str]:
+    return _listed(MODELS, DENOISERS)
+
+
+def list_encoders() -> list[str]:
+    return _listed(ENCODERS, TEXT_ENCODERS)
+
+
+def list_loras() -> list[str]:
+    return list(folder_paths.get_filename_list("loras"))
+
+
+def resolve(name: object, kinds: Sequence[str]) -> Path:
+    """The file or folder that a workflow names, relative to one of these kinds of model folder."""
+    if not isinstance(name, str) or name.startswith(_PLACEHOLDER):
+        raise WeightliftError(f"No file is chosen. Put files in {_where(kinds)}, press R to refresh, and pick one.")
+    relative = name.replace("\\", "/").removeprefix("./")
+    if not stays_inside(relative):
+        raise WeightliftError(f"'{text.printable(name)}' points outside the model folders. Put it in {_where(kinds)}.")
+    kind, _, rest = relative.partition("/")
+    candidates = [root / relative for _, root in _roots(kinds)] + [
+        root / rest for k, root in _roots(kinds) if k == kind and rest
+    ]
+    found = next((path for path in candidates if os.path.lexists(path)), None)
+    if found is None:
+        raise WeightliftError(
+            f"'{text.printable(name)}' is not in {_where(kinds)}. Put it there, or pick another file."
+        )
+    return found
+
+
+def validate(name: object, kinds: Sequence[str]) -> bool | str:
+    """For a node's `validate_inputs`. A linked input has no value yet."""
+    try:
+        return name is None or bool(resolve(name, kinds))
+    except WeightliftError as error:
+        return str(error)
+
+
+def fingerprint(names: Sequence[object], kinds: Sequence[str]) -> str:
+    """Changes when any file of these sets does, or of the pipelines that they are part of."""
+    paths: list[Path] = []
+    for name in names:
+        try:
+            found = find_set(resolve(name, kinds))
+        except WeightliftError:
+            continue  # running the node reports it, and a failure is never cached
+        paths += watched(found)
+    return repr([(str(path), stamp(path)) for path in paths])
+
+
+def watched(found: ShardSet) -> list[Path]:
+    parts = [found.pipeline / name for name in COMPANIONS] if found.pipeline else []
+    return [*found.watched, *(path for part in parts if part.is_dir() for path in sorted(part.iterdir()))]
+
+
+def watch(patcher: Any, paths: Sequence[Path]) -> None:
+    """Count a change to these files as a loss in `INDIRECT`, for as long as the patcher lives."""
+    files = [WeightFile(path, path.name, use_mmap=False) for path in paths if path.is_file()]
+    patcher.set_attachments(_WATCHED, (*patcher.attachments.get(_WATCHED, ()), *files))
+    INDIRECT.files.update(files)
+
+
+def embeddings() -> list[str]:
+    return list(folder_paths.get_folder_paths("embeddings"))
+
+
+def output_stem(prefix: str) -> Path:
+    """A name in the output folder that is not taken, numbered as stock's save nodes do."""
+    if not stays_inside(prefix):
+        raise WeightliftError(
+            f"'{text.printable(prefix)}' points outside the output folder. Use one such as models/baked."
+        )
+    folder, name, counter, _, _ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
+    return Path(folder, f"{name}_{counter:05}_")
+
+
+def _roots(kinds: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    return ((kind, Path(root)) for kind in kinds for root in folder_paths.get_folder_paths(kind))
+
+
+def _listed(kinds: Sequence[str], components: tuple[str, ...]) -> list[str]:
+    """One entry for each set. Where an earlier kind of folder has the same name, the entry starts with its kind."""
+    entries: dict[str, str] = {}
+    for kind, root in _roots(kinds):
+        for name in list_sets(root, components):
+            wanted = kind != "diffusers" or components is DENOISERS or Path(name).parent.name in components
+            if wanted and entries.setdefault(name, kind) != kind:
+                entries[f"{kind}/{name}"] = kind
+    return sorted(entries, key=lambda name: text.natural(name.lower())) or [f"{_PLACEHOLDER}models/{kinds[0]})"]
+
+
+def _where(kinds: Sequence[str]) -> str:
+    return " or ".join(f"models/{kind}" for kind in kinds)

@@ -1,0 +1,178 @@
+"""A patcher that streams its model's blocks, and tells the host the truth about its memory."""
+
+from collections import Counter, namedtuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import nn
+
+from ...loaders import memory
+from ...loaders.errors import WeightliftError
+from ...loaders.lora.runtime import is_side_buffer
+from ...loaders.offload.blocks import find_blocks
+from ...loaders.offload.cargo import slab_bytes
+from ...loaders.offload.model import check_not_offloaded, plan_placement, settle, weights_room
+from ...loaders.offload.placement import Options, Placement
+from ...loaders.offload.streamer import PIN_FAILED, Streamer
+from ...loaders.offload.transfer import transfer_for
+from ...loaders.progress import Progress
+from . import layers, session
+from .beside import KeepsBeside, beside_terms
+from .derive import derive, recast
+from .merged import MergedWeights
+from .tree import OFFLOAD_STATE
+
+_SETUP = "weightlift_offload"
+_NODE = "Block Offload Loader"
+_Backup = namedtuple("_Backup", ["weight", "inplace_update"])
+
+
+@dataclass(frozen=True)
+class _Setup:
+    options: Options
+    room: int
+    merged: MergedWeights = field(default_factory=MergedWeights)
+
+
+def offload(patcher: Any, options: Options) -> tuple[Any, Placement, list[str]]:
+    if isinstance(patcher, OffloadPatcher):
+        raise WeightliftError(f"This model is already offloaded, and two offloaders would fight. Use one {_NODE}.")
+    check_not_offloaded(patcher.model)
+    derived = recast(derive(patcher, _NODE, dynamic=False), OffloadPatcher)
+    derived.set_attachments(_SETUP, _Setup(options, _room(patcher.load_device)))
+    placement = derived.arrange(patcher.load_device, session.progress_bar())
+    derived.unpatch_model()
+    pinning = "pinned RAM" in placement.tiers.values()
+    notes = [PIN_FAILED] if pinning and not transfer_for(patcher.load_device).pin(placement.slot_bytes) else []
+    return derived, placement, notes
+
+
+def _room(device: torch.device) -> int:
+    """What weights may take, counting as free whatever the host would unload to make room."""
+    if device.type == "cpu":
+        return weights_room(memory.free_ram())
+    management = comfy.model_management
+    loaded = sum(
+        entry.model_loaded_memory()
+        for entry in management.current_loaded_models
+        if entry.model and entry.device == device
+    )
+    free = int(management.get_free_memory(device)) + loaded
+    return min(weights_room(free), int(free - management.minimum_inference_memory()))
+
+
+class OffloadPatcher(KeepsBeside, ModelPatcher):
+    """The host loads and patches what stays on the device. Streamed blocks get their patches merged where they rest."""
+
+    size: int
+
+    @property
+    def streamer(self) -> Streamer | None:
+        return vars(self.model).get(OFFLOAD_STATE)
+
+    def model_size(self) -> int:
+        """What it takes on the device: the weights outside blocks, the resident blocks and the slots."""
+        if not self.size:
+            self.size = self._place(self.load_device).device_bytes
+        return self.size
+
+    def arrange(self, device: torch.device, progress: Progress | None) -> Placement:
+        """Merge the patches of the streamed blocks, and bring those blocks to where they rest."""
+        setup, model, streamed = self.attachments[_SETUP], self.model.diffusion_model, self._place(device).streamed
+        keys = [key for name in streamed for key, *_ in self._owned(name) if key in self.patches]
+        if pending := [key for key in keys if key not in self.backup]:
+            merged = setup.merged.of(self, keys, device, setup.options.source, progress)
+            for key in pending:
+                path, _, leaf = key.rpartition(".")
+                module = self.model.get_submodule(path)
+                self.backup[key] = _Backup(getattr(module, leaf), False)
+                setattr(module, leaf, merged[key])
+        placement = self._place(device)
+        settle(model, find_blocks(model), placement, device, session.cache(), progress)
+        return placement
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *arguments: Any, **options: Any) -> None:
+        device = torch.device(device_to or self.load_device)
+        with self.use_ejected():
+            self.unpatch_hooks()
+            self._rest()
+            placement = self.arrange(device, None)
+            self._stream(placement, device)
+            slots = placement.slots * placement.slot_bytes
+            room = max(lowvram_model_memory - slots, 0.1) if lowvram_model_memory else 0
+            super().load(device_to, room, *arguments, **options)
+            if self.model.model_loaded_weight_memory != self.model_size():
+                self.model.model_loaded_weight_memory += slots
+
+    def _load_list(self, *arguments: Any, **options: Any) -> list[Any]:
+        streamed = self.streamer.placement.streamed if self.streamer else self._place(self.load_device).streamed
+        inside = {
+            id(module) for name in streamed for module in self.model.diffusion_model.get_submodule(name).modules()
+        }
+        return [entry for entry in super()._load_list(*arguments, **options) if id(entry[-2]) not in inside]
+
+    # Whatever changes the blocks' tensors, or ends a job, drops the slots and what was fetched into them.
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        self._rest()
+        super().unpatch_model(device_to, unpatch_weights)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        if hooks is not None:
+            self._rest()
+        super().patch_hooks(hooks)
+
+    def unpatch_hooks(self, *arguments: Any, **options: Any) -> None:
+        if self.hook_backup:
+            self._rest()
+        super().unpatch_hooks(*arguments, **options)
+
+    def pre_run(self) -> None:
+        self._rest()
+        super().pre_run()
+
+    def cleanup(self) -> None:
+        self._rest()
+        super().cleanup()
+
+    def _rest(self) -> None:
+        if self.streamer:
+            self.streamer.rest()
+
+    def _owned(self, block: str) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+        for key, module, name, tensor in layers.owned(self.model.diffusion_model.get_submodule(block)):
+            yield f"{layers.PREFIX}{block}.{key}", module, name, tensor
+
+    def _place(self, device: torch.device) -> Placement:
+        setup, model = self.attachments[_SETUP], self.model.diffusion_model
+        blocks, extra = find_blocks(model), Counter[str]()
+        block_at = {id(module): name for name, block in blocks.items() for module in block.modules()}
+        for module in model.modules():  # a clone's LoRAs may be injected just now
+            sides = (tensor for name, tensor in module._buffers.items() if is_side_buffer(name))
+            extra[block_at.get(id(module), "")] -= slab_bytes(sides)
+        for key, terms in beside_terms(self).items():
+            block = block_at.get(id(self.model.get_submodule(key.rpartition(".")[0])), "")
+            extra[block] += slab_bytes(tensor for term in terms for tensor in term.adapter.tensors())
+        return plan_placement(model, blocks, setup.options, setup.room, device.type == "cuda", extra)
+
+    def _stream(self, placement: Placement, device: torch.device) -> None:
+        old = self.streamer
+        same = old and (old.placement.streamed, old.transfer.device.type) == (placement.streamed, device.type)
+        if not (old and same and (device.type == "cuda" or old.placement.tiers == placement.tiers)):
+            if old:
+                old.detach()
+            blocks = find_blocks(self.model.diffusion_model)
+            setattr(self.model, OFFLOAD_STATE, Streamer(blocks, placement, transfer_for(device)))
+        for block in placement.streamed:
+            for key, module, name, _ in self._owned(block):
+                state = vars(module)
+                state.update(comfy_patched_weights=True, comfy_force_cast_weights=self.force_cast_weights)
+                if hasattr(module, "comfy_cast_weights") and name in ("weight", "bias"):
+                    # A layer that is called from outside its block's forward then fetches its own weight.
+                    state.update(
+                        {"comfy_cast_weights": True, f"{name}_function": list(self.weight_wrapper_patches.get(key, []))}
+                    )

@@ -1,0 +1,46 @@
+"""The host's models as LoRA targets, with its own aliases for the families that have no table."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import comfy.lora
+import torch
+
+from ...loaders.families.links import Link
+from ...loaders.families.table import split_leaf
+from ...loaders.lora.target import Target
+from . import layers
+from .tree import Originals
+
+
+def model_target(patcher: Any) -> Target:
+    shapes = {
+        key.removeprefix(layers.PREFIX): shape
+        for key, shape in _shapes(patcher).items()
+        if key.startswith(layers.PREFIX)
+    }
+    return Target(shapes, _links(comfy.lora.model_lora_keys_unet(patcher.model, {}), shapes, layers.PREFIX))
+
+
+def clip_target(patcher: Any) -> Target:
+    shapes = _shapes(patcher)
+    return Target(shapes, _links(comfy.lora.model_lora_keys_clip(patcher.model, {}), shapes, ""))
+
+
+def _shapes(patcher: Any) -> dict[str, tuple[int, ...]]:
+    originals = Originals.of(patcher)
+    return {key: tuple(originals.tensor(key, tensor).shape) for key, _, _, tensor in layers.owned(patcher.model)}
+
+
+def _links(aliases: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], prefix: str) -> Iterator[Link]:
+    for alias, place in aliases.items():
+        key, offset, function = (place, None, None) if isinstance(place, str) else (*place, None)[:3]
+        name = str(key).removeprefix(prefix)
+        if not shapes.get(name) or name.endswith(".bias") or (offset and offset[0]):
+            continue
+        first, rows = offset[1:] if offset else (0, shapes[name][0])
+        # The host's functions only reorder rows, so running one on row numbers shows how.
+        order = function(torch.arange(rows)).tolist() if function else None
+        starts = [0] if order is None else [i for i in range(rows) if i == 0 or order[i] != order[i - 1] + 1]
+        for start, stop in zip(starts, [*starts[1:], rows], strict=True):
+            yield Link(split_leaf(name)[0], first + start, alias, order[start] if order else 0, stop - start)

@@ -1,0 +1,119 @@
+"""A module tree of our own over another model's tensors, as they were before anything was patched in."""
+
+import re
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+from torch import nn
+
+from ...loaders.errors import WeightliftError
+from ...loaders.offload.blocks import as_parameter, with_leaves
+from ...loaders.offload.streamer import unwrap
+from .views import writable
+
+# What we note on a model while it is loaded.
+OFFLOAD_STATE = "weightlift_offload"
+INJECTED = "weightlift_injected"
+
+# What the host, or our offload, notes on modules about one patcher's load.
+_LOAD_STATE = re.compile(
+    r"_v|_v_\w+|_pin\w*|_prefetch|seed_key|\w+_lowvram_function|comfy_patched_weights|comfy_force_cast_weights"
+    r"|prev_comfy_cast_weights|dynamic_(vbars|pins|patchers)|model_lowvram|model_loaded_weight_memory"
+    rf"|model_offload_buffer_memory|lowvram_patch_counter|current_weight_patches_uuid|{OFFLOAD_STATE}|{INJECTED}"
+)
+
+
+@dataclass(frozen=True)
+class Originals:
+    """A model, and the tables in which its patchers keep what they have replaced in it."""
+
+    model: nn.Module
+    backup: dict[str, Any]
+    backup_buffers: dict[str, torch.Tensor]
+    hook_backup: dict[str, Any]
+    objects: dict[str, Any]
+    device: torch.device
+
+    @classmethod
+    def of(cls, patcher: Any) -> "Originals":
+        tables = patcher.backup, patcher.backup_buffers, patcher.hook_backup, patcher.object_patches_backup
+        return cls(patcher.model, *tables, patcher.offload_device)
+
+    def tensor(self, key: str, present: torch.Tensor) -> torch.Tensor:
+        if key in self.backup:
+            present = self.backup[key].weight
+        elif key in self.hook_backup:
+            present = self.hook_backup[key][0]
+        return self.backup_buffers.get(key, present)
+
+    def copy(self, dynamic: bool) -> "Copy":
+        """No weight is copied, unless it must come back from the device."""
+        for loaded in comfy.model_management.current_loaded_models:
+            if loaded.model is not None and loaded.model.model is self.model:
+                loaded.model.eject_model()  # the host injects again before it samples
+        return Copy(self, dynamic)
+
+
+class Copy:
+    def __init__(self, originals: Originals, dynamic: bool) -> None:
+        self._originals, self._dynamic = originals, dynamic
+        self._made: dict[int, Any] = {}
+        self.model = self._module(originals.model, "")
+        for made in [made for made in self._made.values() if isinstance(made, nn.Module)]:
+            vars(made).update({name: self.rebound(value) for name, value in vars(made).items()})
+        vars(self.model).update(
+            device=originals.device, **({"current_patcher": None} if hasattr(self.model, "current_patcher") else {})
+        )
+
+    def rebound(self, value: Any) -> Any:
+        """A reference to a module of the old tree, or to one of its methods, as one to the new."""
+        if isinstance(value, types.MethodType) and id(value.__self__) in self._made:
+            return types.MethodType(value.__func__, self._made[id(value.__self__)])
+        return self._made.get(id(value), value) if isinstance(value, nn.Module) else value
+
+    def _module(self, old: nn.Module, prefix: str) -> nn.Module:
+        if id(old) not in self._made:
+            new = self._made[id(old)] = object.__new__(type(old))
+            state = vars(new)
+            for name, value in vars(old).items():
+                if not _LOAD_STATE.fullmatch(name):
+                    state[name] = value.copy() if isinstance(value, (dict, list, set)) else value
+            state.update({name: [] for name in ("weight_function", "bias_function") if name in state})
+            if "prev_comfy_cast_weights" in vars(old):
+                state["comfy_cast_weights"] = old.prev_comfy_cast_weights
+            self._undo_object_patches(new, prefix)
+            unwrap(state)
+            for table in (state["_parameters"], state["_buffers"]):
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        table[name] = self._tensor(prefix + name, tensor, table is state["_parameters"])
+            for name, child in new._modules.items():
+                new._modules[name] = child if child is None else self._module(child, f"{prefix}{name}.")
+        made: nn.Module = self._made[id(old)]
+        return made
+
+    def _undo_object_patches(self, module: nn.Module, prefix: str) -> None:
+        for key, value in self._originals.objects.items():
+            if key.startswith(prefix) and "." not in key[len(prefix) :]:
+                comfy.utils.set_attr(module, key[len(prefix) :], value)
+
+    def _tensor(self, key: str, present: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        if id(present) not in self._made:
+            check_ordinary(key, present)
+            original, device = self._originals.tensor(key, present), self._originals.device
+            made = with_leaves(original, lambda leaf: leaf.to(device) if self._dynamic else writable(leaf.to(device)))
+            self._made[id(present)] = as_parameter(made) if is_parameter else made
+        tensor: torch.Tensor = self._made[id(present)]
+        return tensor
+
+
+def check_ordinary(key: str, tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) and not hasattr(tensor, "__tensor_flatten__"):
+        raise WeightliftError(
+            f"{key} is a {type(tensor).__name__}, another pack's kind of weight (GGUF?). "
+            "Use this node with a model from a safetensors file."
+        )

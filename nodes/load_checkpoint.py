@@ -1,0 +1,90 @@
+"""Load Sharded Checkpoint."""
+
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+
+from ..loaders.cache import IN_USE
+from ..loaders.checkpoint.discover import find_set
+from ..loaders.checkpoint.filters import KeyFilter
+from .host import folders
+from .host.checkpoint import load_checkpoint
+from .report import Report, schema
+
+DTYPES = {"default": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def loader_options() -> list[io.Input]:
+    return [
+        io.Combo.Input(
+            "weight_dtype",
+            options=list(DTYPES),
+            default="default",
+            optional=True,
+            tooltip="default keeps the files' dtype and makes no copy. Any other converts the weights once.",
+        ),
+        io.String.Input(
+            "include_keys",
+            default="",
+            optional=True,
+            advanced=True,
+            tooltip="Load only keys that match: substrings or globs, separated by commas. Empty loads all.",
+        ),
+        io.String.Input(
+            "exclude_keys",
+            default="",
+            optional=True,
+            advanced=True,
+            tooltip=(
+                "Leave out keys that match, such as text_encoder or vae. Leaving out a weight of the model is refused."
+            ),
+        ),
+    ]
+
+
+def loader_outputs() -> list[io.Output]:
+    return [
+        io.Model.Output(tooltip="The diffusion model."),
+        io.Clip.Output(tooltip="The text encoders of a full checkpoint or a pipeline; otherwise none."),
+        io.Vae.Output(tooltip="The VAE of a full checkpoint or a pipeline; otherwise none."),
+    ]
+
+
+class LoadShardedCheckpoint(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        checkpoint = io.Combo.Input(
+            "checkpoint",
+            options=folders.list_models(),
+            tooltip=(
+                "A file or a set of shards in models/diffusion_models, checkpoints or diffusers. A set is listed once."
+            ),
+        )
+        return schema(
+            "WeightliftLoadShardedCheckpoint",
+            "Load Sharded Checkpoint",
+            description=(
+                "Loads a single file, a set of shards or a diffusers folder, and refuses one that is not whole."
+            ),
+            search_aliases=["split", "shards", "diffusers", "multi-part", "unet loader", "load model", "weightlift"],
+            inputs=[checkpoint, *loader_options()],
+            outputs=loader_outputs(),
+        )
+
+    @classmethod
+    def validate_inputs(cls, checkpoint: str | None = None) -> bool | str:
+        return folders.validate(checkpoint, folders.MODELS)
+
+    @classmethod
+    def fingerprint_inputs(cls, checkpoint: str | None = None, **_: Any) -> object:
+        return folders.fingerprint([checkpoint], folders.MODELS), IN_USE.losses()
+
+    @classmethod
+    def execute(
+        cls, checkpoint: str, weight_dtype: str = "default", include_keys: str = "", exclude_keys: str = ""
+    ) -> io.NodeOutput:
+        report = Report()
+        found = find_set(folders.resolve(checkpoint, folders.MODELS))
+        loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys))
+        return report.output(loaded.model, loaded.parts.get("CLIP"), loaded.parts.get("VAE"), lines=loaded.lines)

@@ -1,0 +1,72 @@
+"""Load Sharded Checkpoint (Hub)."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.cache import IN_USE
+from ..loaders.checkpoint import hub
+from ..loaders.checkpoint.filters import KeyFilter
+from .host import folders, session
+from .host.checkpoint import load_checkpoint
+from .load_checkpoint import DTYPES, loader_options, loader_outputs
+from .report import Report, schema
+
+
+class LoadHubCheckpoint(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "WeightliftLoadHubCheckpoint",
+            "Load Sharded Checkpoint (Hub)",
+            description="Downloads one model's safetensors from the Hugging Face Hub into its cache, and loads it.",
+            search_aliases=["hugging face", "huggingface", "download", "repo", "diffusers", "weightlift"],
+            inputs=[
+                io.String.Input("repo_id", tooltip="The repository, as owner/name."),
+                io.String.Input(
+                    "subfolder",
+                    default="",
+                    optional=True,
+                    tooltip=(
+                        "The model's folder, such as transformer. Empty takes a whole pipeline, with its CLIP and VAE."
+                    ),
+                ),
+                io.String.Input(
+                    "revision",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="A branch, tag or commit. Empty is main.",
+                ),
+                io.String.Input(
+                    "variant",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="Such as fp16, for files named model.fp16.safetensors.",
+                ),
+                *loader_options(),
+            ],
+            outputs=loader_outputs(),
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> object:
+        return folders.INDIRECT.losses(), IN_USE.losses()
+
+    @classmethod
+    def execute(
+        cls,
+        repo_id: str,
+        subfolder: str = "",
+        revision: str = "",
+        variant: str = "",
+        weight_dtype: str = "default",
+        include_keys: str = "",
+        exclude_keys: str = "",
+    ) -> io.NodeOutput:
+        report, whole = Report(), not subfolder.strip()
+        found = hub.fetch(repo_id.strip(), subfolder, revision.strip(), variant.strip(), session.progress_bar(), whole)
+        loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys), whole)
+        folders.watch(loaded.model, folders.watched(found))
+        return report.output(loaded.model, loaded.parts.get("CLIP"), loaded.parts.get("VAE"), lines=loaded.lines)

@@ -1,0 +1,87 @@
+"""Load Sharded Text Encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders import text
+from ..loaders.checkpoint.discover import find_set
+from ..loaders.checkpoint.mapping import Checkpoint
+from .host import encoders, folders, session
+from .report import Report, schema
+
+_NONE = "None"
+_MORE = ("encoder_2", "encoder_3", "encoder_4")
+
+
+def _chosen(*names: str | None) -> list[str | None]:
+    return [name for name in names if name != _NONE]
+
+
+class LoadShardedTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        found = folders.list_encoders()
+        return schema(
+            "WeightliftLoadShardedTextEncoder",
+            "Load Sharded Text Encoder",
+            description="Loads up to four text encoders, each a single file or a set of shards, as one CLIP.",
+            search_aliases=["clip loader", "t5", "split", "shards", "diffusers", "weightlift"],
+            inputs=[
+                io.Combo.Input(
+                    "encoder",
+                    options=found,
+                    tooltip="A file or a set in models/text_encoders, or in a diffusers pipeline.",
+                ),
+                io.Combo.Input(
+                    "type",
+                    options=encoders.clip_types(),
+                    default="stable_diffusion",
+                    optional=True,
+                    tooltip="The model that it is for, as in stock Load CLIP.",
+                ),
+                *(
+                    io.Combo.Input(
+                        name,
+                        options=[_NONE, *found],
+                        default=_NONE,
+                        optional=True,
+                        advanced=name != _MORE[0],
+                        tooltip="A further encoder, for models that use several, such as Flux.",
+                    )
+                    for name in _MORE
+                ),
+            ],
+            outputs=[io.Clip.Output(tooltip="The text encoders.")],
+        )
+
+    @classmethod
+    def validate_inputs(
+        cls, encoder: str | None = None, encoder_2: str = _NONE, encoder_3: str = _NONE, encoder_4: str = _NONE
+    ) -> bool | str:
+        verdicts = (
+            folders.validate(name, folders.ENCODERS) for name in _chosen(encoder, encoder_2, encoder_3, encoder_4)
+        )
+        return next((verdict for verdict in verdicts if verdict is not True), True)
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> object:
+        return folders.fingerprint(_chosen(*(inputs.get(name) for name in ("encoder", *_MORE))), folders.ENCODERS)
+
+    @classmethod
+    def execute(
+        cls,
+        encoder: str,
+        type: str = "stable_diffusion",
+        encoder_2: str = _NONE,
+        encoder_3: str = _NONE,
+        encoder_4: str = _NONE,
+    ) -> io.NodeOutput:
+        report = Report()
+        paths = [
+            folders.resolve(name, folders.ENCODERS) for name in (encoder, *_chosen(encoder_2, encoder_3, encoder_4))
+        ]
+        sets = [Checkpoint(find_set(path), mmap=session.use_mmap()) for path in paths]
+        clip = encoders.load_clip(sets, type, session.progress_bar())
+        lines = [f"{s.label}: {text.count(len(s.files), 'file')}, {text.size(s.nbytes)}" for s in sets]
+        return report.output(clip, lines=[*lines, *(note for checkpoint in sets for note in checkpoint.notes)])

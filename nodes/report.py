@@ -1,0 +1,61 @@
+"""A node's report: its STRING output, and what the page draws on the node."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders import text
+from ..loaders.quant.layers import block_of
+from .host import session
+
+CATEGORY = "loaders/weightlift"
+
+Strip = dict[str, Any]
+"""One row of cells across the blocks: a label, and for each block a shade or a kind, and a tooltip."""
+
+
+class Report:
+    """Made when a node starts, so that it can give the node's time and memory."""
+
+    def __init__(self) -> None:
+        self._started, self._memory = time.perf_counter(), session.private_memory()
+
+    def output(self, *values: Any, lines: Sequence[str], strips: Sequence[Strip] = ()) -> io.NodeOutput:
+        grown = max(session.private_memory() - self._memory, 0)
+        report = "\n".join(
+            [*lines, f"took {time.perf_counter() - self._started:.2f} s; private memory +{text.size(grown)}"]
+        )
+        return io.NodeOutput(*values, report, ui={"text": [report], "weightlift_strips": list(strips)})
+
+
+def schema(node_id: str, display_name: str, outputs: Sequence[io.Output] = (), **rest: Any) -> io.Schema:
+    """A schema whose last output is the report, which a cached run shows again where the host can."""
+    if any(field.name == "has_intermediate_output" for field in dataclasses.fields(io.Schema)):
+        rest["has_intermediate_output"] = True
+    report = io.String.Output(display_name="report", tooltip="What was done, as text.")
+    return io.Schema(node_id=node_id, display_name=display_name, category=CATEGORY, outputs=[*outputs, report], **rest)
+
+
+def shaded_strip(
+    label: str,
+    values: Mapping[str, float],
+    names: Iterable[str],
+    combine: Callable[[list[float]], float],
+    unit: str = "",
+) -> Strip:
+    """Values by weight name, combined for each of the blocks that `names` are in."""
+    by_block = defaultdict(list)
+    for name, value in values.items():
+        by_block[block_of(name)].append(value)
+    blocks = sorted({block for name in names if (block := block_of(name))}, key=text.natural)
+    totals = [combine(by_block[block]) if block in by_block else 0.0 for block in blocks]
+    largest = max(totals, default=0.0) or 1.0
+    cells = [
+        {"shade": round(total / largest, 3), "tip": f"{block}: {total:.3g}{unit}"}
+        for block, total in zip(blocks, totals, strict=True)
+    ]
+    return {"label": label, "cells": cells}
