@@ -1,0 +1,42 @@
+"""A node for the demo and the tests: inputs for a sampler where there is no text encoder. It is not in the pack."""
+
+from typing import Any
+
+import torch
+
+_TEXT_LAYERS = (
+    "text_embedding.0",
+    "txt_in.input_embedder",
+    "txt_in",
+    "caption_projection.linear_1",
+    "cap_embedder.1",
+    "context_embedder",
+    "middle_block.1.transformer_blocks.0.attn2.to_k",
+)
+
+
+class BlankInputs:
+    """Seeded random conditioning and an empty latent, in the sizes that a model takes."""
+
+    RETURN_TYPES = ("CONDITIONING", "LATENT")
+    FUNCTION = "make"
+    CATEGORY = "_for_testing"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802 - ComfyUI's name
+        return {"required": {"model": ("MODEL",), "side": ("INT", {"default": 8, "min": 2})}}
+
+    def make(self, model: Any, side: int) -> tuple[Any, Any]:
+        layers = dict(model.model.diffusion_model.named_modules())
+        width = next(layers[name].in_features for name in _TEXT_LAYERS if hasattr(layers.get(name), "in_features"))
+        pooled = getattr(layers.get("y_embedder.mlp.0"), "in_features", 1280 if "label_emb" in layers else 768)
+        generator = torch.Generator().manual_seed(0)
+        extras = {"pooled_output": torch.randn(1, pooled, generator=generator)}
+        if "patchify_proj" in layers:
+            extras["attention_mask"] = torch.ones(1, 8)
+        kind = model.model.latent_format
+        shape = (1, kind.latent_channels, *(2, side, side)[-kind.latent_dimensions :])
+        return [[torch.randn(1, 8, width, generator=generator), extras]], {"samples": torch.zeros(shape)}
+
+
+NODE_CLASS_MAPPINGS = {"BlankInputs": BlankInputs}

@@ -1,0 +1,91 @@
+"""Queue the four-node graph in a real ComfyUI, and print what each node reports."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import graphs
+import samples
+import torch
+from environment import ROOT, comfyui_dir
+from safetensors.torch import load_file, save_file
+from server import JobError, Server, install_pack
+
+
+def write_model(base: Path) -> str:
+    shapes = samples.shapes_of("wan", dim=256, num_heads=2, ffn_dim=1024, num_layers=8)
+    folder = base / "models" / "diffusion_models" / "small_wan"
+    first = samples.write_shards(folder, samples.random_weights(shapes, torch.bfloat16), 3)[0]
+    (base / "models" / "loras").mkdir()
+    for seed, (part, alpha) in enumerate((("self_attn", 4.0), ("cross_attn", None), ("ffn", 8.0))):
+        modules = [module for module in samples.block_linears(shapes) if part in module]
+        save_file(samples.random_lora(shapes, modules, 8, seed, alpha), base / "models" / "loras" / f"{part}.safetensors")
+    return f"small_wan/{first.name}"
+
+
+def offer(paths: Sequence[Path], kind: str, folders: dict[str, dict[str, str]]) -> list[str]:
+    """Make the user's files visible to ComfyUI where they are, and return their names there."""
+    for path in paths:
+        if not path.exists():
+            sys.exit(f"{path} does not exist. Check the path.")
+        folders[f"own_{len(folders)}"] = {kind: str(path.absolute().parent)}
+    return [path.absolute().name for path in paths]
+
+
+def split_strength(argument: str) -> tuple[Path, float]:
+    path, _, strength = argument.rpartition(":")
+    return (Path(path), float(strength)) if strength.strip("-").replace(".", "").isdigit() and path else (Path(argument), 1.0)
+
+
+def run(arguments: argparse.Namespace, base: Path) -> int:
+    folders: dict[str, dict[str, str]] = {}
+    own = [split_strength(argument) for argument in arguments.lora]
+    rows = list(zip(offer([path for path, _ in own], "loras", folders), (s for _, s in own), strict=True))
+    if arguments.checkpoint:
+        checkpoint = offer([arguments.checkpoint], "diffusion_models", folders)[0]
+    else:
+        print("Using a small Wan with random weights, in 3 shards; its latent is noise, not a picture.")
+        checkpoint = write_model(base)
+        rows = rows or [("self_attn.safetensors", 1.0), ("cross_attn.safetensors", 0.8), ("ffn.safetensors", -0.5)]
+    install_pack(base)
+    shutil.copy(ROOT / "scripts" / "blank_inputs.py", base / "custom_nodes")
+    (base / "paths.yaml").write_text(json.dumps(folders))
+    flags = ["--extra-model-paths-config", str(base / "paths.yaml"), *["--cpu"] * (not torch.cuda.is_available())]
+    graph = graphs.sampled(graphs.load(checkpoint), graphs.stack(rows), graphs.fp8(), graphs.offload(resident_blocks=2))
+    print("Starting ComfyUI...", flush=True)
+    with Server(comfyui_dir(), base, flags, arguments.port) as server:
+        started = time.perf_counter()
+        try:
+            outputs = server.run(graph)["outputs"]
+        except JobError as error:
+            print(f"\n{error}", file=sys.stderr)
+            return 1
+        for number in "1234":
+            title = server.call(f"/object_info/{graph[number]['class_type']}").popitem()[1]["display_name"]
+            print(f"\n{title}", *outputs[number]["text"][0].splitlines(), sep="\n  ")
+        latent = load_file(base / "output" / outputs["latent"]["latents"][0]["filename"])["latent_tensor"]
+        print(f"\nKSampler made a latent of {list(latent.shape)}, with a deviation of {latent.std():.3f}.")
+        print(f"The job took {time.perf_counter() - started:.1f} s.", flush=True)
+        if arguments.serve:
+            print(f"ComfyUI is at {server.url}, and the job is in its history. Ctrl+C stops it.", flush=True)
+            server.process.wait()
+    return 0
+
+
+def main() -> int:
+    from dev import build_parser
+
+    with tempfile.TemporaryDirectory(prefix="weightlift-demo-", ignore_cleanup_errors=True) as base:
+        try:
+            return run(build_parser().parse_args(["demo", *sys.argv[1:]]), Path(base))
+        except KeyboardInterrupt:
+            return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""Set up an environment outside the repository, then run the demo, the tests or the benchmarks in it."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from environment import CURRENT, HOME, OLDEST, PYTHON, ROOT, prepare
+
+_SOURCE = ("__init__.py", "__main__.py", "loaders", "nodes")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="queue the four nodes in a real ComfyUI and print their reports")
+    demo.add_argument("--checkpoint", type=Path, help="your own model: any file of a set, its index or its folder")
+    demo.add_argument("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="may be repeated")
+    demo.add_argument("--serve", action="store_true", help="leave the UI up afterwards")
+    demo.add_argument("--port", type=int, default=0, help="default: any free port")
+    commands.add_parser("test", help="run ruff, mypy and pytest; further arguments go to pytest")
+    commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py", add_help=False)
+    return parser
+
+
+def python(*arguments: str | Path, cwd: Path | None = ROOT) -> int:
+    with subprocess.Popen([str(PYTHON), *map(str, arguments)], cwd=cwd) as child:
+        signal.signal(signal.SIGTERM, lambda *_: child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM))
+        while child.poll() is None:
+            with suppress(KeyboardInterrupt):  # the child has it too, and stops what it started
+                child.wait()
+    return child.returncode
+
+
+def type_check() -> int:
+    mypy = ["-m", "mypy", "--config-file", ROOT / "pyproject.toml", "--cache-dir", HOME / "mypy"]
+    # mypy needs the package under its own name, whatever the checkout is called.
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("scripts", "benchmarks"):
+            shutil.copytree(ROOT / name, Path(scratch, "tools"), dirs_exist_ok=True)
+        Path(scratch, "weightlift").mkdir()
+        for name in _SOURCE:
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path(scratch, "weightlift", name))
+        return python(*mypy, "weightlift", "tools", cwd=Path(scratch))
+
+
+def install_browser() -> None:
+    """Debian's chromium, where this may install it. Without one, the browser test is skipped."""
+    found = os.environ.get("WEIGHTLIFT_BROWSER") or shutil.which("chromium")
+    if not found and shutil.which("apt-get") and hasattr(os, "geteuid") and os.geteuid() == 0:
+        for command in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+            subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=False)
+
+
+def main() -> int:
+    arguments, rest = build_parser().parse_known_args()
+    if arguments.command == "demo":
+        build_parser().parse_args()
+        prepare(CURRENT)
+        return python(ROOT / "scripts" / "demo.py", *sys.argv[2:], cwd=None)
+    if arguments.command == "bench":
+        prepare(CURRENT)
+        return python(ROOT / "benchmarks" / "run.py", *rest, cwd=None)
+    prepare(CURRENT, OLDEST)
+    install_browser()
+    checks = [python("-m", "ruff", "check", "."), python("-m", "ruff", "format", "--check", "."), type_check()]
+    return int(any([*checks, python("-m", "pytest", *rest)]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
