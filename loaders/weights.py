@@ -16,6 +16,7 @@ from .families.completeness import missing_tensors
 from .families.convert import convert
 from .families.table import Family, Layout
 from .lora.dialects import is_adapter_key
+from .quant.layers import block_of
 from .quant.stored import QuantizedWeight, attach_scales
 
 COMFY_PREFIX = "model.diffusion_model."
@@ -75,7 +76,18 @@ class Weights:
         """The tensors that the family's table shows to be missing."""
         if self.family is None:
             return []
-        return missing_tensors(self.tensors, self.family, self.layout, self.checkpoint.config())
+        return missing_tensors(self.tensors, self.family, self.layout, self.checkpoint.config()) or self._lost_scales()
+
+    def _lost_scales(self) -> list[str]:
+        """The scales of FP8 weights that have none, where the same layer of another block has one."""
+
+        def kind(name: str) -> str:
+            return name.removeprefix(block_of(name) or "")
+
+        scaled = {kind(name) for name, tensor in self.tensors.items() if isinstance(tensor, QuantizedWeight)}
+        return [
+            f"{name}_scale" for name, t in self.tensors.items() if t.spec.dtype.itemsize == 1 and kind(name) in scaled
+        ]
 
     def check_complete(self) -> None:
         if missing := self.missing():

@@ -12,9 +12,9 @@ from pathlib import Path
 import graphs
 import samples
 import torch
+from comfy_server import JobError, Server, install_pack
 from environment import ROOT, comfyui_dir
 from safetensors.torch import load_file, save_file
-from server import JobError, Server, install_pack
 
 
 def write_model(base: Path) -> str:
@@ -24,7 +24,9 @@ def write_model(base: Path) -> str:
     (base / "models" / "loras").mkdir()
     for seed, (part, alpha) in enumerate((("self_attn", 4.0), ("cross_attn", None), ("ffn", 8.0))):
         modules = [module for module in samples.block_linears(shapes) if part in module]
-        save_file(samples.random_lora(shapes, modules, 8, seed, alpha), base / "models" / "loras" / f"{part}.safetensors")
+        save_file(
+            samples.random_lora(shapes, modules, 8, seed, alpha), base / "models" / "loras" / f"{part}.safetensors"
+        )
     return f"small_wan/{first.name}"
 
 
@@ -39,7 +41,11 @@ def offer(paths: Sequence[Path], kind: str, folders: dict[str, dict[str, str]]) 
 
 def split_strength(argument: str) -> tuple[Path, float]:
     path, _, strength = argument.rpartition(":")
-    return (Path(path), float(strength)) if strength.strip("-").replace(".", "").isdigit() and path else (Path(argument), 1.0)
+    return (
+        (Path(path), float(strength))
+        if strength.strip("-").replace(".", "").isdigit() and path
+        else (Path(argument), 1.0)
+    )
 
 
 def run(arguments: argparse.Namespace, base: Path) -> int:

@@ -30,7 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def python(*arguments: str | Path, cwd: Path | None = ROOT) -> int:
     with subprocess.Popen([str(PYTHON), *map(str, arguments)], cwd=cwd) as child:
-        signal.signal(signal.SIGTERM, lambda *_: child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM))
+        signal.signal(
+            signal.SIGTERM, lambda *_: child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
+        )
         while child.poll() is None:
             with suppress(KeyboardInterrupt):  # the child has it too, and stops what it started
                 child.wait()

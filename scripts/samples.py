@@ -72,7 +72,8 @@ def random_weights(shapes: Shapes, dtype: torch.dtype = torch.float32, seed: int
 
 
 def block_linears(shapes: Shapes) -> list[str]:
-    return [name.removesuffix(".weight") for name, shape in shapes.items() if len(shape) == 2 and "blocks." in name]
+    matrices = (name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight"))
+    return [name.removesuffix(".weight") for name in matrices if "blocks." in name]
 
 
 def random_lora(

@@ -47,4 +47,5 @@ def _split(patterns: Patterns) -> tuple[str | re.Pattern[str], ...]:
 def _matches(pattern: str | re.Pattern[str], name: str) -> bool:
     if isinstance(pattern, re.Pattern):
         return pattern.search(name) is not None
-    return pattern in name or fnmatch.fnmatchcase(name, pattern)
+    is_glob = "*" in pattern or "?" in pattern  # brackets alone may be part of a name
+    return pattern in name or (is_glob and fnmatch.fnmatchcase(name, pattern))

@@ -82,7 +82,7 @@ def place(
         tiers: dict[str, Tier] = {name: "device" if i in resident else "RAM" for i, name in enumerate(sizes)}
         return Placement(sizes, tiers, outside, min(options.prefetch + 1, len(sizes) - number), budget)
 
-    limit = int(options.budget_gb * _GB) if options.budget_gb else None
+    limit = round(options.budget_gb * _GB) if options.budget_gb else None
     if options.resident_blocks >= 0:
         chosen = with_resident(min(options.resident_blocks, len(sizes)), limit)
     else:

@@ -19,6 +19,7 @@ from ...loaders.recipe import job_notes
 from ...loaders.storage import run_to
 from ...loaders.weights import Weights
 from . import session, views
+from .alignment import align_at_use
 from .derive import allow_deep_clones
 from .detect import Detected, detect_diffusers, detect_native
 from .fill import check_unused, fill
@@ -63,6 +64,8 @@ def build_model(weights: Weights, dtype: torch.dtype | None, progress: Progress)
     unused = detected.unused + fill(model.diffusion_model, given, stored, compute, weights.label)
     check_unused(unused, model.diffusion_model, weights)
 
+    if device.type == "cpu":
+        align_at_use(model.diffusion_model, compute)
     patcher = comfy.model_patcher.CoreModelPatcher(model, device, comfy.model_management.unet_offload_device())
     allow_deep_clones(patcher)
     patcher.set_attachments(WIDENED, sum(is_rescaled(job.source) for job in jobs))

@@ -22,6 +22,7 @@ from .ledger import Ledger
 
 # Parameters that many encoders' files lack, and that encoding does not need.
 _OPTIONAL = re.compile(r"logit_scale|text_projection\.weight|lm_head")
+_REMEDY = "Check its type, or use the file that is published for ComfyUI."
 _TOKENIZERS = ("spiece.model", "../tokenizer/spiece.model", "../tokenizer/tokenizer.model")
 
 
@@ -92,16 +93,12 @@ def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: st
         raise
     except Exception as error:  # the host's loaders fail in many ways on a model that they do not know
         cause = text.printable(" ".join(str(error).split()))
-        raise UnknownPartError(
-            f"{label} is not one that this ComfyUI can build ({cause}). Check its type, or use "
-            "ComfyUI's own file for it."
-        ) from None
+        raise UnknownPartError(f"{label} is not one that this ComfyUI can build ({cause}). {_REMEDY}") from None
     patcher = getattr(part, "patcher", None)
     missing = [name for name in ledger.unfilled(patcher.model) if not _OPTIONAL.search(name)] if patcher else []
     if patcher is None or 2 * len(missing) > len(list(patcher.model.parameters())):
-        raise UnknownPartError(
-            f"{label} is not one that this ComfyUI knows. Check its type, or use ComfyUI's own file for it."
-        )
+        lacking = f" (it would need {text.some(missing, 1)})" if missing else ""
+        raise UnknownPartError(f"{label} is not one that this ComfyUI knows{lacking}. {_REMEDY}")
     if missing:
         raise missing_error(label, missing)
     allow_deep_clones(patcher)

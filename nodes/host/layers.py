@@ -8,6 +8,7 @@ from torch import nn
 
 from ...loaders.checkpoint.lazy import LazyTensor, wrap
 from ...loaders.checkpoint.spec import Spec
+from ...loaders.quant.int8 import INT8
 from ...loaders.quant.stored import attach_scales
 from .tree import Originals, check_ordinary
 
@@ -30,6 +31,11 @@ def casts_at_use(module: nn.Module) -> bool:
 
 def is_quantized(weight: torch.Tensor) -> bool:
     return hasattr(weight, "__tensor_flatten__") or weight.dtype.itemsize == 1
+
+
+def int8_layers(model: nn.Module) -> list[str]:
+    """The layers for which the host rounds activations whatever their options say, unless a weight wrapper is on."""
+    return [path for path, module in model.named_modules() if getattr(module, "quant_format", None) == INT8.host_name]
 
 
 def owned(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:

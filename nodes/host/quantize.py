@@ -76,6 +76,8 @@ def quantize(
         )
     if patcher.attachments.get(WIDENED):
         lines.append("the files were already quantized and were widened to load, so this is their second rounding")
+    if not fast_matmul and layers.int8_layers(model):
+        lines.append("ComfyUI multiplies int8 layers in int8, so it rounds their inputs too")
     if fast_matmul and not session.has_fast_matmul(format.host_name, patcher.load_device):
         lines.append(f"fast_matmul: this device has no {format.name} hardware, so it gives no speed-up here")
     return Quantized(derived, decibels, lines + error_lines(decibels))

@@ -21,10 +21,12 @@ def build(tensors: Tensors, scale: Scale, transposed: bool) -> list[tuple[str, A
     `transposed` is for layers that store their weight as [in, out].
     """
     main = _main(tensors, scale, transposed)
-    if "dora_scale" in tensors:
+    # PEFT's magnitude always goes by row, although for a convolution it is shaped like kohya's by column.
+    magnitude = tensors["magnitude"].flatten() if "magnitude" in tensors else tensors.get("dora_scale")
+    if magnitude is not None:
         if main is None:
             raise MalformedError("has a DoRA scale, and the factors that go with it are missing")
-        main = DoRA(main, tensors["dora_scale"])
+        main = DoRA(main, magnitude)
     found = [("weight", main)] if main else []
     if "up_bias" in tensors:
         found.append(("bias", Diff(tensors["up_bias"], scale(main.rank) if main else 1.0)))

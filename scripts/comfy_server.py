@@ -61,7 +61,9 @@ class Server:
 
     def call(self, route: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        with _DIRECT.open(urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})) as reply:
+        with _DIRECT.open(
+            urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        ) as reply:
             return json.loads(reply.read() or "null")
 
     def submit(self, graph: Mapping[str, Any]) -> str:
