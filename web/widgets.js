@@ -1,0 +1,44 @@
+// Two things that the frontend leaves undone for our nodes' widgets.
+import { app } from "../../scripts/app.js";
+
+// The classic canvas ignores the schema's `advanced`. Fold such a widget until it is changed, or until the user
+// picks Show Advanced in the node's menu.
+function foldWhileDefault(widget) {
+  const initial = widget.value;
+  Object.defineProperty(widget, "advanced", {
+    configurable: true,
+    get: () => Boolean(widget.options?.advanced) && widget.value === initial,
+    set() {},
+  });
+}
+
+// All LoRA rows are rebuilt when their count changes. Give them their values back.
+function keepValue(widget, remembered) {
+  if (remembered.has(widget.name)) widget.value = remembered.get(widget.name);
+  const removed = widget.onRemove;
+  widget.onRemove = function () {
+    remembered.set(widget.name, widget.value);
+    return removed?.apply(this, arguments);
+  };
+}
+
+app.registerExtension({
+  name: "weightlift.widgets",
+  nodeCreated(node) {
+    if (!node.comfyClass?.startsWith("Weightlift")) return;
+    const remembered = new Map();
+
+    function adopt(widget) {
+      foldWhileDefault(widget);
+      if (widget.name.startsWith("loras.")) keepValue(widget, remembered);
+      return widget;
+    }
+
+    node.widgets?.forEach(adopt);
+    const addWidget = node.addWidget;
+    node.addWidget = function () {
+      return adopt(addWidget.apply(this, arguments));
+    };
+    node.setSize([node.size[0], node.computeSize()[1]]);
+  },
+});
