@@ -1,0 +1,81 @@
+"""Three LoRAs, with and without FP8, against stock and against the bare arithmetic."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import models
+import numpy as np
+import samples
+import torch
+from harness import Row, fresh, measured, timed, warm
+
+_REPEATS = 3
+
+
+@torch.inference_mode()
+def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
+    host = models.Host(folder)
+    with measured() as result:
+        model = host.load(name, with_loras=True)
+        model = host.ours.Fp8Optimize.execute(model, storage="ram").args[0] if fp8 else model
+        host.ready(model)
+    return result | {"model": model.model_size() / 1e9}
+
+
+@torch.inference_mode()
+def stock(folder: str, name: str, fp8: bool) -> dict[str, float]:
+    host = models.Host(folder)
+    host.stock.comfy.cli_args.args.bf16_unet = not fp8  # on a CPU it would otherwise widen the model to fp32
+    with measured() as result:
+        model = host.stock.UNETLoader().load_unet(f"{name}.safetensors", "fp8_e4m3fn" if fp8 else "default")[0]
+        for file, strength in models.loras(name):
+            model = host.stock.LoraLoaderModelOnly().load_lora_model_only(model, file, strength)[0]
+        host.ready(model)
+    return result
+
+
+@torch.inference_mode()
+def floor(folder: str, name: str) -> float:
+    """The product, the cast and the read, each alone, into reused buffers, by the fastest of several ways."""
+    shapes = samples.shapes_of("wan-1.3b")
+    counts = Counter(shapes[f"{module}.weight"] for module in samples.block_linears(shapes))
+    rank, totals = models.RANK * len(models.STRENGTHS), Counter[tuple[str, str]]()
+    for (rows, columns), count in counts.items():
+        up, down, wide = torch.randn(rows, rank), torch.randn(rank, columns), torch.randn(rows, columns)
+        narrow, band = wide.to(torch.float8_e4m3fn), 2**19 // columns
+        ways = {
+            ("product", "whole"): [partial(torch.mm, up, down, out=wide)],
+            ("product", "bands"): [partial(torch.mm, part, down, out=wide[: len(part)]) for part in up.split(band)],
+            ("cast", "whole"): [partial(narrow.copy_, wide)],
+            ("cast", "bands"): [partial(part.copy_, wide[: len(part)]) for part in narrow.split(band)],
+            ("product", "numpy"): [partial(np.matmul, up.numpy(), down.numpy(), out=wide.numpy())],
+        }
+        for way, calls in ways.items():
+            totals[way] += timed(lambda: [call() for call in calls * count])  # type: ignore[assignment]  # noqa: B023
+
+    def read() -> None:
+        buffer = bytearray(1 << 20)
+        for path in models.shards(folder, name):
+            with path.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
+
+    return timed(read) + sum(
+        min(s for (step, _), s in totals.items() if step == wanted) for wanted in ("product", "cast")
+    )
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    name = models.wan(folder)
+    warm([*models.shards(folder, name), *folder.glob(f"{name}*.safetensors")])
+    runs = [(fresh(ours, str(folder), name, True), fresh(floor, str(folder), name)) for _ in range(_REPEATS)]
+    best, bare = min((run for run, _ in runs), key=lambda run: run["seconds"]), min(bare for _, bare in runs)
+    theirs, peak = fresh(stock, str(folder), name, True), max(run["private"] for run, _ in runs)
+    yield Row("Three LoRAs to FP8", best["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
+    yield Row("The same, against the floor", best["seconds"], bare, "s", "bare product, cast and read", within=1.25)
+    yield Row("Its peak private memory", peak, best["model"], "GB", "the finished model", within=1.25)
+    yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
+    plain = (fresh(route, str(folder), name, False)["seconds"] for route in (ours, stock))
+    yield Row("Three LoRAs without FP8", next(plain), next(plain), "s", "stock", faster_by=2)

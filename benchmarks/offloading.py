@@ -1,0 +1,101 @@
+"""Block offload on the CPU: memory from disk, step time, and how both grow with the model."""
+
+import shutil
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import models
+import torch
+from harness import Row, fresh, measured, timed
+
+_SMALL_SIDE, _SIDE = 4, 16  # 8 and 128 tokens
+_STEPS = 3
+
+
+@torch.inference_mode()
+def from_disk(folder: str, name: str, all_four: bool) -> dict[str, float]:
+    host = models.Host(folder)
+    shutil.rmtree(Path(folder, "cache"), ignore_errors=True)
+    with measured() as result:
+        model = host.load(name, with_loras=all_four)
+        size = model.model_size()
+        block = sum(tensor.nbytes for tensor in model.model.diffusion_model.blocks[0].parameters())
+        outside = size - block * len(model.model.diffusion_model.blocks)
+        model = host.ours.Fp8Optimize.execute(model, storage="disk").args[0] if all_four else model
+        model = host.ours.BlockOffloadLoader.execute(model, 1, source="disk").args[0]
+        step = timed(lambda: _check(host.step(model, _SMALL_SIDE)))
+    shutil.rmtree(Path(folder, "cache"), ignore_errors=True)
+    return result | {"model": size / 1e9, "allowed": (outside + 5 * block) / 1e9, "step": step}
+
+
+@torch.inference_mode()
+def stock_memory(folder: str, name: str) -> float:
+    host = models.Host(folder)
+    host.stock.comfy.cli_args.args.bf16_unet = True
+    with measured() as result:
+        host.step(host.stock.UNETLoader().load_unet(f"{name}.safetensors", "default")[0], _SMALL_SIDE)
+    return result["resident"]
+
+
+@torch.inference_mode()
+def step_times(folder: str, name: str) -> list[float]:
+    """Median seconds for a step, offloaded from disk and resident, taking turns."""
+    host = models.Host(folder)
+    resident = host.load(name)
+    pair = host.ours.BlockOffloadLoader.execute(resident, 1, source="disk").args[0], resident
+    if not torch.equal(*(host.step(model, _SMALL_SIDE) for model in pair)):
+        raise RuntimeError("the offloaded latent differs from the resident one")
+    times = [[timed(lambda: host.step(model, _SIDE)) for model in pair] for _ in range(_STEPS)]  # noqa: B023
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+@torch.no_grad()
+def diffusers_step_times(folder: str) -> list[float]:
+    """The same for diffusers' Wan under its group offloading to disk: ten blocks, in fp32."""
+    import copy
+    import importlib
+
+    kind = importlib.import_module("diffusers").WanTransformer3DModel
+    resident = kind(num_attention_heads=12, ffn_dim=8960, num_layers=10).eval()
+    pair, cpu = (copy.deepcopy(resident), resident), torch.device("cpu")
+    pair[0].enable_group_offload(cpu, cpu, "block_level", 1, offload_to_disk_path=str(Path(folder, "cache")))
+    inputs = torch.randn(1, 16, 2, _SIDE, _SIDE), torch.tensor([500.0]), torch.randn(1, 8, 4096)
+    times = [[timed(lambda: model(*inputs)) for model in pair] for _ in range(_STEPS + 1)][1:]  # noqa: B023
+    shutil.rmtree(Path(folder, "cache"), ignore_errors=True)
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def _check(latent: torch.Tensor) -> None:
+    if not latent.isfinite().all():
+        raise RuntimeError("the latent is not finite")
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    name, where = models.wan(folder), str(folder)
+    plain = fresh(from_disk, where, name, False)
+    limit = "outside weights + 5 blocks"
+    yield Row("Peak resident memory from disk", plain["resident"], plain["allowed"], "GB", limit, within=1)
+    yield Row("The same, against stock's", plain["resident"], fresh(stock_memory, where, name), "GB", "stock")
+    full, tenth = (fresh(from_disk, where, model, True) for model in (name, models.wan(folder, 3)))
+    yield Row("Peak resident memory, all four nodes from disk", full["resident"], full["model"], "GB", "the model")
+    yield Row("30 blocks through all four nodes, time", full["seconds"], tenth["seconds"], "s", "3 blocks", within=10)
+    yield Row(
+        "30 blocks through all four nodes, memory", full["resident"], tenth["resident"], "GB", "3 blocks", within=1.1
+    )
+    offloaded, resident = fresh(step_times, where, name)
+    yield Row("Step time offloaded from disk", offloaded, resident, "s", "resident", within=1.1)
+    offloaded, resident = fresh(diffusers_step_times, where)
+    yield Row("diffusers' group offloading from disk", offloaded, resident, "s", "diffusers resident")
+
+
+def large_rows(folder: Path) -> Iterator[Row]:
+    """Wan 14B's size: it needs 45 GB of disk."""
+    import psutil
+
+    result = fresh(from_disk, str(folder), fresh(models.write, str(folder), "wan-14b", 40), True)
+    print(
+        f"Wan 14B's shapes: {result['seconds'] - result['step']:.0f} s to load, with "
+        f"{psutil.virtual_memory().total / 1e9:.0f} GB of RAM; {result['step']:.0f} s for a step"
+    )
+    yield Row("Wan 14B, all four nodes: peak resident memory", result["resident"], result["model"], "GB", "the model")

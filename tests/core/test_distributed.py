@@ -1,0 +1,114 @@
+"""Two and three real processes on loopback, under torchrun. The cases are in support/ranks.py."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import samples
+import torch
+from safetensors.torch import load_file
+
+from support import answers, diffusers_models, docs, files, ranks
+from weightlift import Checkpoint, Recipe, bake, load_broadcast
+from weightlift.__main__ import main
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    diffusers_models.build("flux").save_pretrained(folder / "flux", max_shard_size="2MB")
+    fused = {
+        "double_blocks.0.img_attn.qkv.weight": (384, 128),
+        "single_blocks.0.linear1.weight": (896, 128),
+        "final_layer.adaLN_modulation.1.weight": (256, 128),
+    }
+    files.save(folder / "fused.safetensors", samples.random_lora(fused, [name[:-7] for name in fused], 8, 0, 4.0))
+    split = [f"single_transformer_blocks.0.attn.to_{x}" for x in "kv"]
+    dora = samples.random_lora({f"{name}.weight": (128, 128) for name in split}, split, 4, 1)
+    scales = zip(split, (torch.rand(128, 1) + 0.5, torch.rand(1, 128) + 0.5), strict=True)
+    files.save(
+        folder / "dora.safetensors", dora | {f"diffusion_model.{name}.dora_scale": scale for name, scale in scales}
+    )
+    files.cut(files.save(folder / "cut.safetensors", dora), 10)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for format in ranks.FORMATS:
+            bake(ranks.recipe(format), f"expected_{format}.safetensors", device="cpu")
+    return folder
+
+
+def torchrun(size, folder, env, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={size}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    return subprocess.run(
+        [*command, *arguments],
+        cwd=folder,
+        env=env | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def outcomes(request, folder, child_env):
+    done = torchrun(request.param, folder, child_env, "-m", "support.ranks")
+    paths = sorted(folder.glob(f"outcomes_{request.param}_*.json"))
+    assert len(paths) == request.param, done.stderr
+    return [json.loads(path.read_text()) for path in paths]
+
+
+@pytest.mark.parametrize("case", ranks.CASES)
+def test_across_ranks(outcomes, case):
+    for outcome in outcomes[:-1] if case == "a_rank_dies" else outcomes:
+        assert outcome.get(case) == "passed", outcome.get(case)
+
+
+@pytest.mark.parametrize(("size", "split"), [(2, []), (3, ["--max-shard-size", "1MB"])])
+def test_bake_under_torchrun_writes_the_same_bytes(folder, child_env, monkeypatch, size, split):
+    monkeypatch.chdir(folder)
+    arguments = [
+        "bake",
+        "flux",
+        "--lora",
+        "fused.safetensors:0.7",
+        "--lora",
+        "dora.safetensors",
+        "--format",
+        "fp8_e4m3fn",
+        *split,
+        "-o",
+    ]
+    done = torchrun(size, folder, child_env, "-m", "weightlift", *arguments, f"many{size}.safetensors")
+    assert (done.returncode, done.stdout.count("wrote")) == (0, 1), done.stderr
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main([*arguments, f"one{size}.safetensors"]) == 0
+    many, one = (Checkpoint(f"{name}{size}.safetensors").files for name in ("many", "one"))
+    assert [path.read_bytes() for path in many] == [path.read_bytes() for path in one]
+
+
+def test_broadcast_without_a_process_group_is_a_plain_load(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    answers.assert_same(load_broadcast(ranks.recipe("int8")), load_file("expected_int8.safetensors"))
+
+
+def test_the_manuals_example(folder, child_env, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "shard.py").write_text(docs.examples("distributed.md")[0])
+    done = torchrun(2, folder, child_env, "shard.py")
+    assert done.returncode == 0, done.stderr
+    answers.assert_same(
+        load_file("merged.safetensors"), dict(Recipe("flux", [("fused.safetensors", 0.7)]).stream(device="cpu"))
+    )

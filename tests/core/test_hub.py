@@ -1,0 +1,86 @@
+"""Hub ids through huggingface_hub itself, against a small Hub on loopback."""
+
+import pytest
+import samples
+import torch
+
+from support import files, toy
+from support.answers import assert_same, refused
+from support.hub import serving
+from weightlift import Checkpoint
+from weightlift.loaders.checkpoint import hub
+
+WEIGHTS = toy.weights()
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    repository = tmp_path / "site" / "owner" / "model"
+    samples.write_shards(repository / "transformer", WEIGHTS, 3)
+    files.save(
+        repository / "transformer" / "diffusion_pytorch_model.fp16.safetensors",
+        {k: t.half() for k, t in WEIGHTS.items()},
+    )
+    files.save(repository / "vae" / "diffusion_pytorch_model.safetensors", {"x": torch.ones(1)})
+    for name in (
+        "model_index.json",
+        "transformer/config.json",
+        "transformer/pytorch_model.bin",
+        "pickled/model.bin",
+        "code.py",
+    ):
+        (repository / name).parent.mkdir(exist_ok=True)
+        (repository / name).write_text("{}")
+    with serving(tmp_path, monkeypatch) as running:
+        yield running
+
+
+def test_only_the_set_is_downloaded_with_progress(site):
+    calls = []
+    assert_same(Checkpoint("owner/model", progress=lambda *call: calls.append(call)), WEIGHTS)
+    index = "diffusion_pytorch_model.safetensors.index.json"
+    assert sorted(site.sent) == sorted(
+        f"transformer/{n}" for n in (*(samples.shard_name(i, 3) for i in (1, 2, 3)), index, "config.json")
+    )
+    assert calls == sorted(calls)
+    assert calls[-1][0] == calls[-1][1] > sum(tensor.nbytes for tensor in WEIGHTS.values())
+
+
+def test_variant_and_companions(site):
+    assert Checkpoint("owner/model", subfolder="transformer", variant="fp16")["head.bias"].dtype == torch.float16
+    assert not any("-of-" in name for name in site.sent)
+    assert (
+        hub.fetch("owner/model", companions=True).pipeline / "vae" / "diffusion_pytorch_model.safetensors"
+    ).is_file()
+
+
+def test_a_cancelled_download_resumes_and_then_works_offline(site):
+    def cancel(done, total):
+        if 3 * done > 2 * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Checkpoint("owner/model", progress=cancel)
+    assert_same(Checkpoint("owner/model"), WEIGHTS)
+    assert site.sent.count(f"transformer/{samples.shard_name(1, 3)}") == 1
+    site.shutdown()
+    site.server_close()
+    assert_same(Checkpoint("owner/model", subfolder="transformer"), WEIGHTS)
+    with refused("owner/other", "not in the Hub cache", "cannot be reached"):
+        Checkpoint("owner/other")
+
+
+@pytest.mark.parametrize(
+    ("repo", "options", "parts"),
+    [
+        ("owner/gated", {}, ["owner/gated is gated", "hf auth login"]),
+        ("owner/absent", {}, ["owner/absent was not found"]),
+        ("owner/model", {"revision": "v9"}, ["no revision 'v9'"]),
+        ("owner/model", {"subfolder": "pickled"}, ["no safetensors", "transformer, vae"]),
+        ("owner/model", {"variant": "bf16"}, ["no 'bf16' variant"]),
+        ("owner/model", {"subfolder": "../x"}, ["points outside"]),
+    ],
+)
+def test_refusals(site, repo, options, parts):
+    with refused(*parts):
+        Checkpoint(repo, **options)

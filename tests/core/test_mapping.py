@@ -1,0 +1,78 @@
+"""The lazy checkpoint."""
+
+import re
+from collections.abc import Mapping, MutableMapping
+
+import pytest
+import torch
+
+from support import files
+from support.answers import assert_same, refused
+from weightlift import Checkpoint
+from weightlift.loaders.checkpoint import pages
+from weightlift.loaders.checkpoint.files import WeightFile
+
+TENSORS = {
+    "a.0.weight": torch.ones(2, 3),
+    "a.1.weight": torch.zeros(4).half(),
+    "a.1.bias": torch.ones(1),
+    "b[0]": torch.ones(5),
+    "b0": torch.ones(6),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return files.save(tmp_path / "m.safetensors", TENSORS)
+
+
+def test_opening_and_asking_read_no_tensor(path, monkeypatch):
+    monkeypatch.delattr(WeightFile, "mapping")
+    monkeypatch.delattr(WeightFile, "read_into")
+    checkpoint = Checkpoint(path)
+    assert isinstance(checkpoint, Mapping)
+    assert not isinstance(checkpoint, MutableMapping)
+    assert ("b0" in checkpoint, "c" in checkpoint, len(checkpoint), checkpoint.get("c")) == (True, False, 5, None)
+    assert (checkpoint.spec("a.1.weight").shape, checkpoint.spec("a.1.weight").dtype) == ((4,), torch.float16)
+    assert checkpoint.nbytes == sum(tensor.nbytes for tensor in TENSORS.values())
+
+
+@pytest.mark.parametrize("from_file", [True, False])
+def test_selecting(path, from_file):
+    source = path if from_file else TENSORS
+    checkpoint = Checkpoint(source)
+    assert set(checkpoint.select("b[0]")) == {"b[0]"}
+    assert set(checkpoint.select("b[01]")) == {"b0"}
+    assert set(checkpoint.select("a.*.weight")) == {"a.0.weight", "a.1.weight"}
+    assert set(checkpoint.select(re.compile(r"\.1\."))) == {"a.1.weight", "a.1.bias"}
+    assert_same(checkpoint.select(["b0", "a.1.bias"]), {name: TENSORS[name] for name in ("b0", "a.1.bias")})
+    assert set(Checkpoint(source, include="a., b[0]", exclude="*.bias\n.0.")) == {"a.1.weight", "b[0]"}
+    with refused("no tensor named a.2.weight"):
+        checkpoint.select(["b0", "a.2.weight"])
+
+
+def test_writing_to_a_view_never_reaches_the_file(path):
+    Checkpoint(path)["b0"].mul_(7)
+    assert_same(Checkpoint(path), TENSORS)
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_nothing_stale_after_the_file_changes(path, mmap):
+    old = Checkpoint(path, mmap=mmap)
+    old["b0"]
+    files.save(path, TENSORS | {"b0": torch.full((6,), 2.0)})
+    assert Checkpoint(path)["b0"].tolist() == [2.0] * 6
+    with refused("m.safetensors", "changed", "Load it again"):
+        old["b0"]
+
+
+def test_plain_reads_replace_mapping_on_request_and_when_it_fails(path, monkeypatch):
+    def fail(_):
+        raise OSError(1455, "The paging file is too small")
+
+    asked = dict(Checkpoint(path, mmap=False))
+    monkeypatch.setattr(pages, "map_private", fail)
+    forced = dict(Checkpoint(path))
+    path.write_bytes(b"")
+    assert_same(asked, TENSORS)
+    assert_same(forced, TENSORS)

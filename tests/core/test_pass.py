@@ -1,0 +1,147 @@
+"""The one pass, against float64."""
+
+import shutil
+
+import pytest
+import samples
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from support import answers, toy
+from support.answers import refused
+from weightlift import Checkpoint, Recipe
+from weightlift.loaders.checkpoint.lazy import HeldTensor
+from weightlift.loaders.job import Job
+from weightlift.loaders.lora import merge
+from weightlift.loaders.pipeline import Pass
+from weightlift.loaders.quant import FORMATS
+
+NAME = "blocks.0.fc.weight"
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    monkeypatch.setitem(merge._BAND_VALUES, "cpu", 1)
+
+
+CASES = {
+    "shape": st.tuples(st.integers(1, 150), st.integers(1, 70)),
+    "loras": st.lists(
+        st.tuples(st.integers(1, 6), st.floats(-2, 2, width=16), st.sampled_from([None, 1.0])), max_size=4
+    ),
+    "dtype": st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+}
+
+
+def case(shape, loras, dtype):
+    weights = samples.random_weights({NAME: shape}, dtype)
+    made = [
+        (samples.random_lora({NAME: shape}, ["blocks.0.fc"], rank, n, alpha), strength)
+        for n, (rank, strength, alpha) in enumerate(loras)
+    ]
+    return weights, made, answers.merged(weights, *made)[NAME]
+
+
+@given(**CASES)
+def test_merged_weights_are_rounded_once(small_bands, shape, loras, dtype):
+    weights, made, exact = case(shape, loras, dtype)
+    found = dict(Recipe(weights, made).stream())[NAME]
+    assert found.dtype == dtype
+    assert ((found - exact).abs() <= (exact.to(dtype) - exact).abs() + 1e-6).all()
+
+
+@given(**CASES, format=st.sampled_from(["fp8_e4m3fn", "fp8_e5m2", "int8"]))
+def test_quantized_weights_are_the_nearest_to_the_float64_merge(small_bands, shape, loras, dtype, format):
+    weights, made, exact = case(shape, loras, dtype)
+    found = dict(Recipe(weights, made, format).stream())
+    stored, scale = found[NAME].dtype, found[f"{NAME}_scale"]
+    assert scale.dtype == torch.float32
+    peak = exact.abs().amax(1, keepdim=True) / 127 if format == "int8" else exact.abs().max() / torch.finfo(stored).max
+    assert scale.shape == peak.shape
+    assert torch.allclose(scale.double(), peak, atol=1e-8, rtol=1e-4)
+    nearest = (exact / scale).round() if format == "int8" else (exact / scale).to(stored).double()
+    assert ((answers.dequantized(found)[NAME] - exact).abs() <= (nearest * scale - exact).abs() + 2e-6).all()
+
+
+@given(**CASES, format=st.sampled_from([None, *FORMATS]), cut=st.floats(0, 1))
+def test_any_share_of_rows_has_the_same_bits_as_the_whole(small_bands, shape, loras, dtype, format, cut):
+    shape = (32 * (shape[0] % 4 + 1), 64) if format == "mxfp8" else shape
+    weights, made, _ = case(shape, loras, dtype)
+    (job,), peaks = Recipe(weights, made, format).plan().jobs, []
+    whole, row = Pass("cpu", lambda peak: peaks.append(peak) or peak).run(job), round(cut * shape[0])
+    parts = [Pass("cpu", lambda _: peaks[0]).run(job, rows) for rows in ((0, row), (row, shape[0]))]
+    assert torch.equal(
+        torch.cat([part.data.view(torch.uint8) for part in parts if part.data.numel()]), whole.data.view(torch.uint8)
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_zero_tiny_and_huge_weights(format):
+    for size in (0.0, 1e-30, 1e30):
+        weight = torch.randn(32, 64) * size
+        result = Pass("cpu").run(Job(NAME, HeldTensor(weight, "m"), format=FORMATS[format]))
+        found = FORMATS[format].rescale(result.data.float(), result.scale)
+        assert answers.error(found, weight) < 0.06
+
+
+def test_values_that_cannot_be_kept_are_refused():
+    for value in (torch.nan, torch.inf):
+        with refused(NAME, "NaN or infinite values in the file"):
+            dict(Recipe({NAME: torch.full((2, 2), value)}, format="fp8_e5m2").stream())
+    with refused(NAME, "too large for float16"):
+        dict(Recipe({NAME: torch.full((2, 2), 1e6)}, dtype=torch.float16).stream())
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e5m2", "int8", "unscaled"])
+def test_a_weak_lora_survives_being_folded_into_quantized_weights(format):
+    weights = samples.random_weights({NAME: (1024, 1024)})
+    stored = (
+        {NAME: weights[NAME].to(torch.float8_e4m3fn)}
+        if format == "unscaled"
+        else dict(Recipe(weights, format=format).stream())
+    )
+    lora = samples.random_lora({NAME: (1024, 1024)}, ["blocks.0.fc"], 16, 0, size=0.005)
+    recipe, base = Recipe(stored, [lora], "int8"), answers.dequantized(stored)
+    found = dict(recipe.stream())
+    assert found[NAME].dtype == stored[NAME].dtype
+    share = answers.surviving_share(
+        answers.dequantized(found)[NAME], base[NAME], answers.merged(base, (lora, 1.0))[NAME]
+    )
+    assert share == pytest.approx(1, abs=0.05)
+    assert all(note in " ".join(recipe.plan().notes) for note in ("already quantized", "unbiased"))
+    answers.assert_same(dict(recipe.stream()), found)
+
+
+def test_progress_reaches_the_total_and_cancels():
+    calls = []
+    dict(Recipe(toy.weights(), [toy.lora()]).stream(lambda *call: calls.append(call)))
+    assert calls == sorted(calls)
+    assert calls[-1] == (sum(tensor.nbytes for tensor in toy.weights().values()),) * 2
+    stream = Recipe(toy.weights()).stream(lambda done, _: 1 / (not done))
+    next(stream)
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+
+
+def test_trained_weights_are_read_exactly_and_keep_31_decibels(flan_t5, tmp_path):
+    from transformers import T5ForConditionalGeneration
+
+    T5ForConditionalGeneration.from_pretrained(flan_t5).save_pretrained(tmp_path, max_shard_size="200MB")
+    theirs = {name: tensor for path in tmp_path.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    checkpoint = Checkpoint(tmp_path)
+    assert len(checkpoint.files) >= 4
+    answers.assert_same(checkpoint, theirs)
+    means = {}
+    for format in ("fp8_e4m3fn", "int8"):
+        found = dict(Recipe(checkpoint, format=format, include=".block.").stream())
+        layers = [name for name in theirs if f"{name}_scale" in found]
+        assert len(layers) == 12 * 7 + 12 * 11
+        means[format] = sum(answers.decibels(found[n].double() * found[f"{n}_scale"], theirs[n]) for n in layers) / len(
+            layers
+        )
+    print(means)
+    assert means["fp8_e4m3fn"] >= 31
+    assert means["int8"] >= means["fp8_e4m3fn"] + 9.5
+    shutil.rmtree(tmp_path)

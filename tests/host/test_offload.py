@@ -1,0 +1,130 @@
+import gc
+import weakref
+
+import pytest
+import samples
+import torch
+
+from support import answers, files, host, served
+from weightlift.loaders.offload.transfer import Transfer
+
+
+@pytest.fixture
+def wan(models):
+    weights, loras = served.sample_files("wan")
+    samples.write_shards(models / "diffusion_models" / "wan", weights, 3)
+    return host.load("wan"), [(host.put("loras", f"{n}.safetensors", t), s) for n, (t, s) in enumerate(loras)]
+
+
+def test_only_resident_weights_move_and_the_host_is_told_so(wan):
+    model = host.offload(host.stock(served.sample_files("wan")[0]), 2)
+    with torch.inference_mode():
+        model.load(torch.device("meta"), full_load=True)
+    weights = dict(model.model.diffusion_model.named_parameters())
+    stayed = {name.split(".")[1] for name, weight in weights.items() if not weight.is_meta}
+    assert stayed == {"1", "3"}
+    block = sum(weight.nbytes for name, weight in weights.items() if name.startswith("blocks.1."))
+    moved = sum(weight.nbytes for weight in weights.values() if weight.is_meta)
+    assert model.loaded_size() == model.model_size() == moved + 2 * block
+
+
+@pytest.mark.parametrize("source", ["ram", "disk"])
+def test_hook_loras_reach_streamed_blocks(wan, source):
+    import comfy.hooks
+
+    model, _ = wan
+    hooks = comfy.hooks.create_hook_lora(served.sample_files("wan")[1][0][0], 1.0, 0.0)
+
+    def hooked(conditioning):
+        return comfy.hooks.set_hooks_for_conditioning(conditioning, hooks)
+
+    streamed = host.offload(model, 0, source=source)
+    plain = host.sample(streamed)
+    found = host.sample(streamed, hooked)
+    assert not torch.equal(found, plain)
+    assert torch.equal(host.sample(streamed), plain)
+    assert torch.equal(found, host.sample(model, hooked))
+
+
+def test_weights_changed_in_place_are_not_read_from_the_file(wan):
+    model, _ = wan
+    with torch.inference_mode():
+        model.model.diffusion_model.blocks[2].ffn[0].weight.data.mul_(3)
+    assert torch.equal(host.sample(host.offload(model, 0, source="disk")), host.sample(model))
+
+
+def test_no_clone_or_reload_merges_again(wan, monkeypatch):
+    from weightlift.nodes.host.patches import StackAdapter
+
+    model, loras = wan
+    streamed = host.offload(host.stack(model, *loras), 0)
+    expected = host.sample(streamed)
+    monkeypatch.delattr(StackAdapter, "terms")
+    host.comfy.model_management.unload_all_models()
+    with torch.inference_mode():
+        clones = [streamed, streamed.clone(), streamed.clone(force_deepcopy=True)]
+    assert all(torch.equal(host.sample(clone), expected) for clone in clones)
+
+
+def test_loras_after_the_node_change_and_come_off(wan):
+    model, loras = wan
+    streamed = host.offload(model, source="disk")
+    for chosen in (loras[:1], loras[1:], []):
+        assert torch.equal(host.sample(host.stack(streamed, *chosen)), host.sample(host.stack(model, *chosen)))
+
+
+def test_the_budget_holds_with_run_time_loras_added_afterwards(wan):
+    model, loras = wan
+    quantized = host.fp8(model)
+    budget = host.offload(quantized, 1).model_size() + 100
+    streamed = host.offload(quantized, -1, budget_gb=budget / 1e9)
+    patched = host.stack(streamed, *loras)
+    assert torch.equal(host.sample(patched), host.sample(host.stack(quantized, *loras)))
+    assert patched.loaded_size() <= budget
+    assert len(patched.streamer.placement.streamed) == 4
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("no room"), OSError("bad sector")])
+def test_the_next_job_is_right_after_a_failure(wan, monkeypatch, fault):
+    streamed = host.offload(wan[0], 0)
+    expected, calls, fill = host.sample(streamed), [], Transfer.fill
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise fault
+        return fill(*arguments)
+
+    monkeypatch.setattr(Transfer, "fill", failing)
+    with pytest.raises(type(fault)):
+        host.sample(streamed)
+    assert torch.equal(host.sample(streamed), expected)
+
+
+def test_a_shard_that_is_cut_while_sampling_is_named(models, wan):
+    streamed = host.offload(wan[0], 1, source="disk")
+    shard = models / "diffusion_models" / "wan" / samples.shard_name(3, 3)
+    with answers.refused(shard.name, "changed"):
+        host.sample(streamed, callback=lambda *_: files.cut(shard, shard.stat().st_size))
+
+
+def test_a_dropped_model_is_freed_without_the_garbage_collector(wan):
+    streamed = host.offload(host.fp8(host.stack(wan[0], *wan[1])))
+    host.sample(streamed)
+    host.comfy.model_management.unload_all_models()
+    gc.collect()
+    block = weakref.ref(streamed.model.diffusion_model.blocks[1])
+    gc.disable()
+    try:
+        del streamed
+        assert block() is None
+    finally:
+        gc.enable()
+
+
+def test_vace_blocks_stream_with_their_own_index():
+    vace = samples.shapes_of("wan", model_type="vace", vace_layers=2, vace_in_dim=96)
+    model = host.stock(samples.random_weights(vace))
+    streamed, report = host.call("BlockOffloadLoader", model, 0)
+    assert "0 of 6 blocks resident" in report
+    assert torch.equal(host.sample(streamed), host.sample(model))

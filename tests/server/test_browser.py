@@ -1,0 +1,174 @@
+"""The pack in ComfyUI's own frontend. WEIGHTLIFT_SCREENSHOTS names a folder to keep the pictures in."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+import samples
+import torch
+from environment import ROOT
+
+from support import browser, files, served
+from support.browser import on_node, prompt, set_widgets
+
+LOAD, STACK, FP8, OFFLOAD = KINDS = [kind for kind, _ in served.four_nodes("wan")]
+MARKUP = "<img src=x onerror=window.injected=1>.safetensors"
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    models = server.base / "models"
+    shapes = samples.shapes_of("wan", num_layers=12)
+    samples.write_shards(models / "diffusion_models" / "small_wan", samples.random_weights(shapes, torch.bfloat16), 3)
+    linears = samples.block_linears(shapes)
+    for name, modules, alpha in (
+        ("motion.safetensors", linears, 4.0),
+        ("style.safetensors", linears[70:], None),
+        (MARKUP, linears[:9], None),
+    ):
+        files.save(models / "loras" / name, samples.random_lora(shapes, modules, 8, 0, alpha))
+    with browser.open_page(server) as opened:
+        yield opened
+
+
+def shoot(page, tmp_path, name):
+    page.wait_for_timeout(500)
+    page.screenshot(path=Path(os.environ.get("WEIGHTLIFT_SCREENSHOTS") or tmp_path, f"{name}.png"))
+
+
+def add_from_search(page, words, x, y):
+    count = page.evaluate("app.graph.nodes.length")
+    page.mouse.dblclick(x, y)
+    page.get_by_placeholder("Add a node...").fill(words)
+    page.wait_for_timeout(700)
+    page.keyboard.press("Enter")
+    page.wait_for_function(f"app.graph.nodes.length > {count}")
+    page.mouse.click(x, y)  # a new node follows the pointer until it is put down
+    return page.evaluate("(at) => { const node = app.graph.nodes.at(-1); node.pos = at; return node.type }", [x, y])
+
+
+def queue(page):
+    page.evaluate(
+        "window.ended = 0; for (const name of ['execution_success', 'execution_error']) "
+        "app.api.addEventListener(name, () => window.ended = name)"
+    )
+    page.keyboard.press("Control+Enter")
+    page.wait_for_function("window.ended")
+    return page.evaluate("window.ended")
+
+
+def reports(page):
+    return [on_node(page, kind, "return node.weightliftPanel.content.textContent") for kind in KINDS]
+
+
+def test_from_search_to_a_damaged_shard(server, page, tmp_path):
+    page.evaluate("app.graph.clear(); app.canvas.ds.scale = 1; app.canvas.ds.offset = [0, 0]")
+    assert [
+        add_from_search(page, words, 90 + 475 * n, 160)
+        for n, words in enumerate(("Load Sharded Checkpoint", "lora stack", "quantize", "block swap"))
+    ] == KINDS
+    page.evaluate(
+        """() => {
+          const [load, stack, fp8, offload] = app.graph.nodes;
+          const [inputs, sampler, save] = ["BlankInputs", "KSampler", "SaveLatent"].map((kind, n) => {
+            const node = app.graph.add(LiteGraph.createNode(kind));
+            node.pos = [950 + 320 * n, 620];
+            return node;
+          });
+          for (const [from, to] of [[load, stack], [stack, fp8], [fp8, offload], [offload, inputs], [offload, sampler], [sampler, save]]) from.connect(0, to, 0);
+          for (const [output, input] of [[0, 1], [0, 2], [1, 3]]) inputs.connect(output, sampler, input);
+        }"""
+    )
+    set_widgets(page, "KSampler", {"steps": 2, "control_after_generate": "fixed"})
+    set_widgets(page, LOAD, {"checkpoint": f"small_wan/{samples.shard_name(1, 3)}"})
+    set_widgets(page, OFFLOAD, {"resident_blocks": 3})
+    rows = {
+        "loras.lora_1": "motion.safetensors",
+        "loras.strength_1": 0.8,
+        "loras.lora_2": "style.safetensors",
+        "loras.blocks_2": "10-:2",
+    }
+    set_widgets(page, STACK, {"loras": "2", **rows})
+    for count in ("1", "16", "2"):
+        set_widgets(page, STACK, {"loras": count})
+    graph = prompt(page)
+    assert next(node["inputs"] for node in graph.values() if node["class_type"] == STACK).items() >= rows.items()
+    shown = on_node(page, STACK, "return node.widgets.filter((w) => node.isWidgetVisible(w)).map((w) => w.name)")
+    assert ("loras.blocks_2" in shown, "loras.blocks_1" in shown, "mode" in shown) == (True, False, False)
+
+    assert queue(page) == "execution_success"
+    first = reports(page)
+    for report, part in zip(
+        first, ("3 files", "120/120 layers", "120 layers to fp8_e4m3fn", "3 of 12 blocks resident"), strict=True
+    ):
+        assert part in report
+    assert (
+        page.eval_on_selector_all(".weightlift-strip", "strips => strips.map((strip) => strip.children.length)")
+        == [12] * 4
+    )
+    shoot(page, tmp_path, "nodes")
+    assert prompt(page) == graph
+
+    saved = page.evaluate("JSON.stringify(app.graph.serialize())")
+    (tmp_path / "saved.json").write_text(saved)
+    browser.visit(page, server)
+    page.set_input_files("#comfy-file-input", tmp_path / "saved.json")
+    page.wait_for_function(f"app.graph.findNodesByType('{STACK}').length")
+    assert prompt(page) == graph
+    assert queue(page) == "execution_success"
+    assert reports(page) == first
+
+    set_widgets(page, STACK, {"loras.lora_2": MARKUP, "loras.blocks_2": ""})
+    assert queue(page) == "execution_success"
+    assert MARKUP in reports(page)[1]
+    assert page.evaluate("[window.injected, document.querySelector('.weightlift-report img')]") == [None, None]
+
+    files.cut(server.base / "models" / "diffusion_models" / "small_wan" / samples.shard_name(2, 3), 5000)
+    assert queue(page) == "execution_error"
+    page.get_by_role("button", name="View details").click()
+    page.get_by_text("is cut short by 5.0 KB").first.wait_for()
+    shoot(page, tmp_path, "error")
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"), [("block swap", OFFLOAD), ("split", LOAD), ("diffusers", LOAD), ("quantize", FP8)]
+)
+def test_search_finds_the_words_people_use(page, words, kind):
+    found = page.evaluate(
+        "(words) => "
+        "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$pinia._s.get('nodeDef').nodeSearchService.searchNode(words).map((node) => node.name)",
+        words,
+    )
+    assert kind in found[:25]
+
+
+def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):
+    offered = server.call("/workflow_templates")["weightlift"]
+    paths = sorted((ROOT / "example_workflows").glob("*.json"))
+    assert sorted(offered) == [path.stem for path in paths]
+    assert len(paths) == 4
+    for path in paths:
+        page.evaluate("(graph) => app.loadGraphData(graph)", json.loads(path.read_text()))
+        graph = prompt(page)
+        assert page.evaluate("app.graph.findNodesByType('MarkdownNote')[0].widgets[0].value").count("models/") >= 2
+        # With the named files swapped for ones that are here, nothing else may be wrong with the graph.
+        for node in graph.values():
+            node["inputs"] |= {name: "wan" for name in node["inputs"] if name == "checkpoint"}
+            node["inputs"] |= {name: "None" for name in node["inputs"] if name.startswith("loras.lora_")}
+        with (
+            pytest.raises(Exception, match=r"^(?:(?:clip|vae)_name: [^;]*(?:; |$))+$|invalid|Invalid")
+            if "Bake" not in path.stem
+            else contextlib.nullcontext()
+        ):
+            server.run(graph)
+
+
+def test_a_released_workflow_opens_to_its_api_form(page):
+    page.evaluate(
+        "(graph) => app.loadGraphData(graph)", json.loads((ROOT / "tests/promises/workflow.json").read_text())
+    )
+    found, released = prompt(page), json.loads((ROOT / "tests/promises/api.json").read_text())
+    for number, node in released.items():
+        assert found[number]["inputs"].items() >= node["inputs"].items()

@@ -1,0 +1,73 @@
+"""What was released keeps working. The files in tests/promises are never edited; a later release adds its own."""
+
+import json
+
+import pytest
+import torch
+from environment import ROOT
+from safetensors.torch import load_file
+
+from support import answers, promises, served
+from weightlift import Checkpoint, Recipe
+from weightlift.__main__ import main
+
+FOLDER = ROOT / "tests" / "promises"
+RELEASED = json.loads((FOLDER / "surface.json").read_text())
+
+
+def test_node_schemas(server):
+    today = promises.nodes(server)
+    for name, released in RELEASED["nodes"].items():
+        promises.assert_extends(today[name]["inputs"], released["inputs"], name)
+        assert today[name]["outputs"][: len(released["outputs"])] == released["outputs"]
+
+
+@pytest.mark.parametrize("part", ["library", "command"])
+def test_signatures_and_flags(part):
+    today = getattr(promises, part)()
+    for name, released in RELEASED[part].items():
+        promises.assert_extends(today[name], released, name)
+
+
+def test_the_comparison_notices_a_break():
+    released = RELEASED["library"]["bake"]
+    for broken in (released[1:], released[::-1], [*released, {"name": "new", "required": True}]):
+        with pytest.raises(AssertionError):
+            promises.assert_extends(broken, released, "bake")
+
+
+def test_api_json_gives_the_latent_of_its_settings(server):
+    history = server.run(json.loads((FOLDER / "api.json").read_text()))
+    saved = next(output["latents"][0]["filename"] for output in history["outputs"].values() if "latents" in output)
+    found = load_file(server.base / "output" / saved)["latent_tensor"]
+    assert answers.error(found, served.latent(server, served.unet("wan_merged.safetensors"))) < 0.03
+
+
+def test_baked_file_of_format_1_opens_whole(capsys):
+    path = FOLDER / "baked_v1.safetensors"
+    answers.assert_same(Checkpoint(path), load_file(path))
+    weight = answers.dequantized(dict(Recipe(path).stream()))["blocks.0.fc.weight"]
+    assert answers.decibels(weight, torch.arange(32.0).view(4, 8) + 0.5) > 28
+    assert main(["inspect", str(path), "--json"]) == 0
+    recipe = json.loads(capsys.readouterr().out)["recipe"]
+    assert (recipe["format_version"], recipe["format"], recipe["loras"][0]["strength"]) == (1, "fp8_e4m3fn", 0.5)
+
+
+def test_every_node_and_input_is_explained(server):
+    for name in promises.nodes(server):
+        node = server.call(f"/object_info/{name}")[name]
+        groups = [
+            node["input"],
+            *(
+                option["inputs"]
+                for option in node["input"]["required"].get("loras", [0, {"options": []}])[1]["options"]
+            ),
+        ]
+        assert all(
+            spec[1].get("tooltip")
+            for group in groups
+            for kind in ("required", "optional")
+            for spec in group.get(kind, {}).values()
+        )
+        assert node["description"]
+        assert (ROOT / "web" / "docs" / f"{name}.md").read_text().startswith(f"# {node['display_name']}\n")
