@@ -1,6 +1,6 @@
 """Three LoRAs, with and without FP8, against stock and against the bare arithmetic."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,14 @@ import samples
 import torch
 from harness import Row, fresh, measured, timed, warm
 
-_REPEATS = 3
+_REPEATS = 2
+_FLOOR_SHARE = 5  # the floor times one layer in so many
 
 
 @torch.inference_mode()
 def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
     host = models.Host(folder)
+    warm([*models.shards(folder, name), *Path(folder).glob(f"{name}-lora*")])
     with measured() as result:
         model = host.load(name, with_loras=True)
         model = host.ours.Fp8Optimize.execute(model, storage="ram").args[0] if fp8 else model
@@ -28,6 +30,7 @@ def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
 def stock(folder: str, name: str, fp8: bool) -> dict[str, float]:
     host = models.Host(folder)
     host.stock.comfy.cli_args.args.bf16_unet = not fp8  # on a CPU it would otherwise widen the model to fp32
+    warm(list(Path(folder).glob(f"{name}*.safetensors")))
     with measured() as result:
         model = host.stock.UNETLoader().load_unet(f"{name}.safetensors", "fp8_e4m3fn" if fp8 else "default")[0]
         for file, strength in models.loras(name):
@@ -41,10 +44,10 @@ def floor(folder: str, name: str) -> float:
     """The product, the cast and the read, each alone, into reused buffers, by the fastest of several ways."""
     shapes = samples.shapes_of("wan-1.3b")
     counts = Counter(shapes[f"{module}.weight"] for module in samples.block_linears(shapes))
-    rank, totals = models.RANK * len(models.STRENGTHS), Counter[tuple[str, str]]()
+    rank, totals = models.RANK * len(models.STRENGTHS), defaultdict[tuple[str, str], float](float)
     for (rows, columns), count in counts.items():
         up, down, wide = torch.randn(rows, rank), torch.randn(rank, columns), torch.randn(rows, columns)
-        narrow, band = wide.to(torch.float8_e4m3fn), 2**19 // columns
+        narrow, band = wide.to(torch.float8_e4m3fn), 256
         ways = {
             ("product", "whole"): [partial(torch.mm, up, down, out=wide)],
             ("product", "bands"): [partial(torch.mm, part, down, out=wide[: len(part)]) for part in up.split(band)],
@@ -53,7 +56,9 @@ def floor(folder: str, name: str) -> float:
             ("product", "numpy"): [partial(np.matmul, up.numpy(), down.numpy(), out=wide.numpy())],
         }
         for way, calls in ways.items():
-            totals[way] += timed(lambda: [call() for call in calls * count])  # type: ignore[assignment]  # noqa: B023
+            totals[way] += _FLOOR_SHARE * sum(timed(call) for call in calls * (count // _FLOOR_SHARE))
+
+    warm(models.shards(folder, name))
 
     def read() -> None:
         buffer = bytearray(1 << 20)
@@ -69,7 +74,6 @@ def floor(folder: str, name: str) -> float:
 
 def rows(folder: Path) -> Iterator[Row]:
     name = models.wan(folder)
-    warm([*models.shards(folder, name), *folder.glob(f"{name}*.safetensors")])
     runs = [(fresh(ours, str(folder), name, True), fresh(floor, str(folder), name)) for _ in range(_REPEATS)]
     best, bare = min((run for run, _ in runs), key=lambda run: run["seconds"]), min(bare for _, bare in runs)
     theirs, peak = fresh(stock, str(folder), name, True), max(run["private"] for run, _ in runs)

@@ -9,7 +9,7 @@ from typing import Any
 import models
 from harness import Row, evict, fresh, import_pack, timed, warm
 
-_REPEATS = 3
+_REPEATS = 2
 _READERS = {
     "weightlift": "torch",
     "safetensors": "safetensors.torch",

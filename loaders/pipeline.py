@@ -7,12 +7,15 @@ scratch buffer that is reused, because a fresh fp32 allocation costs several tim
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from . import text
+from .checkpoint import pages
 from .checkpoint.spec import Spec
 from .errors import WeightliftError
 from .job import Job, Result
@@ -20,8 +23,25 @@ from .lora.merge import Merge, Term, band_rows, merge_whole, needs_whole
 from .progress import Meter, Progress
 from .quant.error import ErrorSample
 from .quant.fp8 import BY_DTYPE, round_into
+from .workers import band_workers
 
 Rows = tuple[int, int]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Band:
+    """Rows of the fp32 weight from `start`. A rank's share may cover only `own` of them."""
+
+    start: int
+    rows: torch.Tensor
+    own: slice
+    place: slice
+    """Where its own rows go in the result."""
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self.rows[self.own]
 
 
 class Pass:
@@ -34,6 +54,7 @@ class Pass:
         self._device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
         self._agree = agree
         self._scratch = torch.empty(0, device=self._device)
+        self._workers: ThreadPoolExecutor | None = None
 
     def run_all(
         self,
@@ -44,84 +65,110 @@ class Pass:
         """Each job's result in turn, while the disk fetches the next one's source."""
         meter = Meter(progress, sum(job.source.spec.nbytes for job in jobs))
         meter.advance(0)
-        with ThreadPoolExecutor(1, "weightlift-read") as reader:
-            for number, job in enumerate(jobs):
-                for ahead in jobs[number + bool(number) : number + 2]:
-                    reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
-                yield self.run(job, rows(job))
-                meter.advance(job.source.spec.nbytes)
+        threaded = self._device.type == "cpu" and not all(job.is_copy for job in jobs)
+        try:
+            with ThreadPoolExecutor(1, "weightlift-read") as reader, band_workers() if threaded else nullcontext() as pool:
+                self._workers, coming = pool, None
+                for number, job in enumerate(jobs):
+                    for ahead in jobs[number + bool(number) : number + 2]:
+                        reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
+                    merge = coming
+                    coming = pool.submit(self._prepare, jobs[number + 1]) if pool and number + 1 < len(jobs) else None
+                    yield self.run(job, rows(job), merge.result() if merge else None)
+                    meter.advance(job.source.spec.nbytes)
+        finally:
+            self._workers = None
 
     @torch.no_grad()
-    def run(self, job: Job, rows: Rows | None = None) -> Result:
+    def run(self, job: Job, rows: Rows | None = None, prepared: Merge | None = None) -> Result:
         """The finished weight, or only these rows of it."""
-        spec = job.spec
+        spec, format = job.spec, job.format
         first, last = rows or (0, spec.rows)
-        data = Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype).empty()
+        data = pages.allocate(Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype))
         matrix = data.view(last - first, spec.columns)
         if job.is_copy:
             job.source.read_rows(first, matrix)
             return Result(job, data)
-        bands = self._merged(job, first, last)
-        if job.format is None:
-            for band in bands:
-                self._round(job, band, matrix[band.place])
+        merge = prepared or self._prepare(job)
+        bands = self._bands(job, first, last, merged=merge is None)
+
+        def merged_peak(band: _Band) -> float:
+            if merge is not None:
+                # The product covers the whole band even where a rank has only some of its rows, so that it
+                # adds up in the same order, and to the same bits, as in one process.
+                if len(band.values) < len(band.rows):
+                    band.rows.zero_()
+                job.source.read_rows(first + band.place.start, band.values)
+                merge.apply(band.rows, band.start)
+            return _peak(job, band.values)
+
+        if format is None:
+            self._each(bands, lambda band: self._round(job, band, merged_peak(band), matrix[band.place]))
             return Result(job, data)
 
-        peak, sample = 0.0, ErrorSample(job.format, spec)
-        if job.format.per_tensor:
-            bands = iter(held := list(bands))
-            peak = self._agree(max((band.peak for band in held), default=0.0))
-        scales = [] if last > first else [self._empty_scale(job, peak)]
-        for band in bands:
-            out = matrix[band.place]
-            encoded = out if out.device == band.values.device else torch.empty_like(out, device=self._device)
-            sample.before(band.values)
-            scales.append(job.format.encode(band.values, encoded, peak, self._noise(job, band)))
-            sample.after(encoded, scales[-1])
-            out.copy_(encoded)
-        return Result(job, data, (scales[0] if job.format.per_tensor else torch.cat(scales)).cpu(), sample.decibels)
+        peak = self._agree(max(self._each(bands, merged_peak), default=0.0)) if format.per_tensor else 0.0
+        sample = ErrorSample(format, spec)
 
-    def _merged(self, job: Job, first: int, last: int) -> Iterator["_Band"]:
-        """Bands of merged fp32 rows. For a format with one scale they all stay valid; otherwise each until the next."""
-        spec, step = job.spec, band_rows(job.spec, self._device)
-        whole = self._whole(job) if needs_whole(job.source.spec.shape, job.edits) else None
-        merge = Merge([e for e in job.edits if isinstance(e, Term) and whole is None], self._device)
+        def encoded_scale(band: _Band) -> torch.Tensor:
+            if not format.per_tensor:
+                merged_peak(band)
+            out, exact = matrix[band.place], sample.take(band.values)
+            encoded = out if self._device.type == "cpu" else torch.empty_like(out, device=self._device)
+            scale = format.encode(band.values, encoded, peak, self._noise(job, band))
+            sample.add(band.start, exact, encoded, scale)
+            if encoded is not out:
+                out.copy_(encoded)
+            return scale
+
+        scales = self._each(bands, encoded_scale) or [_scale_of_no_rows(job, peak)]
+        return Result(job, data, (scales[0] if format.per_tensor else torch.cat(scales)).cpu(), sample.decibels)
+
+    def _prepare(self, job: Job) -> Merge | None:
+        """A job's LoRAs, ready for its bands; None if some edit must see the whole weight."""
+        if needs_whole(job.source.spec.shape, job.edits):
+            return None
+        return Merge([edit for edit in job.edits if isinstance(edit, Term)], self._device)
+
+    def _bands(self, job: Job, first: int, last: int, merged: bool) -> list[_Band]:
+        """The bands that hold these rows: still to be filled, or already `merged` as a whole."""
+        spec, stored, step = job.spec, job.source.spec, band_rows(job.spec, self._device)
         starts = range(first // step * step, last if last > first else 0, step)
-        keep = job.format is not None and job.format.per_tensor
-        if whole is None:
-            scratch = self._matrix(min(step * (len(starts) if keep else 1), spec.rows), spec.columns)
-        for start in starts:
-            length = min(step, spec.rows - start)
-            low, high = max(first, start), min(last, start + length)
-            if whole is None:
-                # A rank's share may start inside a band. The product still covers the band, so that it
-                # adds up in the same order, and to the same bits, as in one process.
-                values = scratch[start - starts[0] if keep else 0 :][:length]
-                if high - low < length:
-                    values.zero_()
-                job.source.read_rows(low, values[low - start : high - start])
-                merge.apply(values, start)
-            else:
-                values = whole[start : start + length]
-            own = values[low - start : high - start]
-            yield _Band(own, slice(low - first, high - first), start, low - start, length, _peak(job, own))
+        if merged:
+            weight = self._matrix(stored.rows, stored.columns)
+            job.source.read_rows(0, weight)
+            weight = merge_whole(weight.view(stored.shape), job.edits).view(spec.rows, spec.columns)[starts.start :]
+        else:
+            weight = self._matrix(min(step * len(starts), spec.rows - starts.start), spec.columns)
+        bands = []
+        for start, rows in zip(starts, weight.split(step), strict=False):
+            low, high = max(first, start), min(last, start + len(rows))
+            bands.append(_Band(start, rows, slice(low - start, high - start), slice(low - first, high - first)))
+        return bands
 
-    def _whole(self, job: Job) -> torch.Tensor:
-        stored = job.source.spec
-        weight = self._matrix(stored.rows, stored.columns)
-        job.source.read_rows(0, weight)
-        return merge_whole(weight.view(stored.shape), job.edits).view(job.spec.rows, job.spec.columns)
+    def _each(self, bands: list[_Band], work: Callable[[_Band], _T]) -> list[_T]:
+        if self._workers is None or len(bands) < 2:
+            return [work(band) for band in bands]
+        inference = torch.is_inference_mode_enabled()
+
+        def in_thread(band: _Band) -> _T:
+            with torch.inference_mode(inference):
+                return work(band)
+
+        running: list[Future[_T]] = [self._workers.submit(in_thread, band) for band in bands]
+        wait(running)
+        return [future.result() for future in running]
 
     def _matrix(self, rows: int, columns: int) -> torch.Tensor:
         if self._scratch.numel() < rows * columns:
             self._scratch = self._scratch.new_empty(0)  # the old one goes before the new one comes
-            self._scratch = torch.empty(rows * columns, dtype=torch.float32, device=self._device)
+            spec = Spec((rows * columns,), torch.float32)
+            self._scratch = pages.allocate(spec) if self._device.type == "cpu" else spec.empty(self._device)
         return self._scratch[: rows * columns].view(rows, columns)
 
-    def _round(self, job: Job, band: "_Band", out: torch.Tensor) -> None:
-        if band.peak > torch.finfo(out.dtype).max:
+    def _round(self, job: Job, band: _Band, peak: float, out: torch.Tensor) -> None:
+        if peak > torch.finfo(out.dtype).max:
             raise WeightliftError(
-                f"{job.source.who}: {text.printable(job.name)} reaches {band.peak:.3g}, too large for "
+                f"{job.source.who}: {text.printable(job.name)} reaches {peak:.3g}, too large for "
                 f"{text.dtype_name(out.dtype)}. Use bf16, or lower the LoRA strengths."
             )
         if out.dtype in BY_DTYPE:
@@ -129,31 +176,18 @@ class Pass:
         else:
             out.copy_(band.values)
 
-    def _noise(self, job: Job, band: "_Band") -> torch.Tensor | None:
+    def _noise(self, job: Job, band: _Band) -> torch.Tensor | None:
         if not job.stochastic:
             return None
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{job.name!a}:{band.start}".encode()))
-        noise = torch.rand(band.length, job.spec.columns, generator=generator, dtype=torch.float32, device=self._device)
-        return noise[band.skipped : band.skipped + len(band.values)]
-
-    def _empty_scale(self, job: Job, peak: float) -> torch.Tensor:
-        """The scale that goes with no rows at all."""
-        assert job.format is not None
-        row = torch.zeros(1, job.spec.columns, dtype=torch.float32)
-        scale = job.format.encode(row, torch.empty_like(row, dtype=job.spec.dtype), peak, None)
-        return scale if job.format.per_tensor else scale[:0]
+        return torch.rand(band.rows.shape, generator=generator, dtype=torch.float32, device=self._device)[band.own]
 
 
-@dataclass(frozen=True)
-class _Band:
-    values: torch.Tensor
-    place: slice
-    """Where its rows go in the result."""
-    start: int
-    """The weight's row at which the whole band starts, of which `values` leaves out the first `skipped`."""
-    skipped: int
-    length: int
-    peak: float
+def _scale_of_no_rows(job: Job, peak: float) -> torch.Tensor:
+    assert job.format is not None
+    row = torch.zeros(1, job.spec.columns, dtype=torch.float32)
+    scale = job.format.encode(row, torch.empty_like(row, dtype=job.spec.dtype), peak, None)
+    return scale if job.format.per_tensor else scale[:0]
 
 
 def _peak(job: Job, values: torch.Tensor) -> float:

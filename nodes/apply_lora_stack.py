@@ -85,7 +85,8 @@ class ApplyLoraStack(io.ComfyNode):
         target = targets.model_target(model)
         text_target = targets.clip_target(clip.patcher) if clip is not None else None
         stack = plan_stack(wanted, target, text_target, on_unmatched == "error", session.use_mmap())
-        stack.check_values(session.progress_bar())
+        strips = [_strip(seen, target.shapes) for seen in stack.coverage]
+        stack.check_values(session.progress_bar())  # last, since it lets go of the pages that were read
 
         model, lines = apply_terms(model.clone(), stack.model, target.shapes, layers.PREFIX, mode)
         if text_target is not None:
@@ -98,7 +99,6 @@ class ApplyLoraStack(io.ComfyNode):
         ]
         model.set_attachments(LORAS, (*model.attachments.get(LORAS, ()), *record))
         folders.watch(model, [path for found in sets[: len(stacked)] for path in found.watched])
-        strips = [_strip(seen, target.shapes) for seen in stack.coverage]
         return report.output(
             model, clip, lines=[*(stack.lines() or ["no LoRAs: the model is unchanged"]), *lines], strips=strips
         )

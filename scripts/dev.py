@@ -12,6 +12,7 @@ from pathlib import Path
 
 from environment import CURRENT, HOME, OLDEST, PYTHON, ROOT, prepare
 
+_OTHER_READERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0")
 _SOURCE = ("__init__.py", "__main__.py", "loaders", "nodes")
 
 
@@ -29,7 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def python(*arguments: str | Path, cwd: Path | None = ROOT) -> int:
-    with subprocess.Popen([str(PYTHON), *map(str, arguments)], cwd=cwd) as child:
+    # Packages are installed uncompiled, so what is imported must be cached, and outside the repository.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(HOME / "bytecode")}
+    with subprocess.Popen([str(PYTHON), *map(str, arguments)], cwd=cwd, env=env) as child:
         signal.signal(
             signal.SIGTERM, lambda *_: child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
         )
@@ -67,6 +70,8 @@ def main() -> int:
         return python(ROOT / "scripts" / "demo.py", *sys.argv[2:], cwd=None)
     if arguments.command == "bench":
         prepare(CURRENT)
+        if python("-m", "pip", "install", "--quiet", *_OTHER_READERS):
+            print("The other readers did not install here, so they are left out of the comparison.")
         return python(ROOT / "benchmarks" / "run.py", *rest, cwd=None)
     prepare(CURRENT, OLDEST)
     install_browser()

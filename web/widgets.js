@@ -34,6 +34,8 @@ app.registerExtension({
       return widget;
     }
 
+    // Otherwise a folded widget leaves a gap.
+    node.getLayoutWidgets = () => node.widgets?.filter((widget) => node.isWidgetVisible(widget)) ?? [];
     node.widgets?.forEach(adopt);
     const addWidget = node.addWidget;
     node.addWidget = function () {

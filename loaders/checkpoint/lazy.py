@@ -35,7 +35,7 @@ class LazyTensor(ABC):
 
     def read(self) -> torch.Tensor:
         """The whole tensor, in memory of its own."""
-        out = self.spec.empty()
+        out = pages.allocate(self.spec)
         self.read_rows(0, out.view(self.spec.rows, self.spec.columns))
         return out
 
@@ -71,7 +71,8 @@ class FileTensor(LazyTensor):
             self.file.read_into(position, as_buffer(out))
             return
         if not hasattr(_local, "staging"):
-            _local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
+            with torch.inference_mode(False):
+                _local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
         for part in out.view(-1).split(_STAGING_BYTES // self.spec.dtype.itemsize):
             raw = _local.staging[: part.numel() * self.spec.dtype.itemsize]
             self.file.read_into(position, as_buffer(raw))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..checkpoint import pages
 from ..checkpoint.mapping import Source
 from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
@@ -23,6 +24,10 @@ BUCKET_BYTES = 64 << 20
 class _Bucket:
     offsets: dict[str, int] = field(default_factory=dict)
     nbytes: int = 0
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        spec = Spec((self.nbytes,), torch.uint8)
+        return pages.allocate(spec) if device.type == "cpu" else spec.empty(device)
 
 
 def load_broadcast(
@@ -59,9 +64,7 @@ def load_broadcast(
         for bucket in buckets:
             buffer: torch.Tensor | None
             if coming is None:
-                buffer = torch.empty(
-                    bucket.nbytes, dtype=torch.uint8, device=target if target == world.device else "cpu"
-                )
+                buffer = bucket.allocate(target if target == world.device else torch.device("cpu"))
             else:
                 buffer, coming = coming.result(), reader.submit(next, filled, None)
             assert buffer is not None
@@ -89,7 +92,7 @@ def _filled(jobs: list[Job], specs: Mapping[str, Spec], buckets: list[_Bucket], 
     results = Pass(world.compute_device).run_all([job for job in jobs if not job.is_copy])
     made = (tensor for result in results for tensor in result.tensors().values())
     for bucket in buckets:
-        buffer = torch.empty(bucket.nbytes, dtype=torch.uint8, device="cpu")
+        buffer = bucket.allocate(torch.device("cpu"))
         for name, offset in bucket.offsets.items():
             spec = specs[name]
             if name in copies:

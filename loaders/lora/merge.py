@@ -10,11 +10,11 @@ import torch
 from ..checkpoint.spec import Spec
 from .adapters import Adapter, DoRA, LowRank, Replacement
 
-# A band stays in the processor's cache between the steps that work on it. The size is fixed, so that
+# A band is small enough to stay in cache between the steps that work on it. Its size is fixed, so that
 # results do not depend on the number of threads or ranks.
 _BAND_VALUES = {"cpu": 1 << 19}
 _DEVICE_BAND_VALUES = 1 << 25
-_BAND_ROWS = 32
+_BAND_ROWS = 256  # with fewer, the product spends its time packing the down factor
 
 Span = tuple[int, int, int]
 """The adapter's first row, the weight's first row, and how many rows."""
@@ -40,7 +40,7 @@ class Term:
 
     def magnitude(self) -> float:
         share = sum(length for _, _, length in self.spans) / max(self.adapter.shape[0], 1)
-        return abs(self.strength) * self.adapter.widened(torch.device("cpu")).norm() * math.sqrt(share)
+        return abs(self.strength) * self.adapter.norm() * math.sqrt(share)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Fp8(Format):
 
     def encode(self, band: torch.Tensor, out: torch.Tensor, peak: float, noise: torch.Tensor | None) -> torch.Tensor:
         scale = self.scale_for(peak)
-        round_into(band.div_(scale), out, noise)
+        round_into(band.mul_(1 / float(scale)), out, noise)
         return scale
 
 

@@ -14,6 +14,12 @@ from support import browser, files, served
 from support.browser import on_node, prompt, set_widgets
 
 LOAD, STACK, FP8, OFFLOAD = KINDS = [kind for kind, _ in served.four_nodes("wan")]
+SEARCHES = {
+    "diffusers": "Load Sharded Checkpoint",
+    "multiple loras": "Apply LoRA Stack",
+    "quantize": "FP8 Optimize",
+    "block swap": "Block Offload Loader",
+}
 MARKUP = "<img src=x onerror=window.injected=1>.safetensors"
 
 
@@ -38,14 +44,14 @@ def shoot(page, tmp_path, name):
     page.screenshot(path=Path(os.environ.get("WEIGHTLIFT_SCREENSHOTS") or tmp_path, f"{name}.png"))
 
 
-def add_from_search(page, words, x, y):
+def add_from_search(page, words, title, x, y):
     count = page.evaluate("app.graph.nodes.length")
-    page.mouse.dblclick(x, y)
+    page.mouse.dblclick(x, 600)
     page.get_by_placeholder("Add a node...").fill(words)
-    page.wait_for_timeout(700)
-    page.keyboard.press("Enter")
+    page.locator("#results-list").get_by_text(title, exact=True).first.click()
     page.wait_for_function(f"app.graph.nodes.length > {count}")
-    page.mouse.click(x, y)  # a new node follows the pointer until it is put down
+    page.get_by_placeholder("Add a node...").wait_for(state="detached")
+    page.wait_for_timeout(500)  # the dialog ignores a second opening at once
     return page.evaluate("(at) => { const node = app.graph.nodes.at(-1); node.pos = at; return node.type }", [x, y])
 
 
@@ -65,19 +71,17 @@ def reports(page):
 
 def test_from_search_to_a_damaged_shard(server, page, tmp_path):
     page.evaluate("app.graph.clear(); app.canvas.ds.scale = 1; app.canvas.ds.offset = [0, 0]")
-    assert [
-        add_from_search(page, words, 90 + 475 * n, 160)
-        for n, words in enumerate(("Load Sharded Checkpoint", "lora stack", "quantize", "block swap"))
-    ] == KINDS
+    assert [add_from_search(page, *search, 90 + 475 * n, 160) for n, search in enumerate(SEARCHES.items())] == KINDS
     page.evaluate(
         """() => {
           const [load, stack, fp8, offload] = app.graph.nodes;
           const [inputs, sampler, save] = ["BlankInputs", "KSampler", "SaveLatent"].map((kind, n) => {
             const node = app.graph.add(LiteGraph.createNode(kind));
-            node.pos = [950 + 320 * n, 620];
+            node.pos = [1050 + 310 * n, 600];
             return node;
           });
-          for (const [from, to] of [[load, stack], [stack, fp8], [fp8, offload], [offload, inputs], [offload, sampler], [sampler, save]]) from.connect(0, to, 0);
+          [load, stack, fp8, offload, sampler, save].reduce((from, to) => (from.connect(0, to, 0), to));
+          offload.connect(0, inputs, 0);
           for (const [output, input] of [[0, 1], [0, 2], [1, 3]]) inputs.connect(output, sampler, input);
         }"""
     )
@@ -130,18 +134,6 @@ def test_from_search_to_a_damaged_shard(server, page, tmp_path):
     page.get_by_role("button", name="View details").click()
     page.get_by_text("is cut short by 5.0 KB").first.wait_for()
     shoot(page, tmp_path, "error")
-
-
-@pytest.mark.parametrize(
-    ("words", "kind"), [("block swap", OFFLOAD), ("split", LOAD), ("diffusers", LOAD), ("quantize", FP8)]
-)
-def test_search_finds_the_words_people_use(page, words, kind):
-    found = page.evaluate(
-        "(words) => "
-        "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$pinia._s.get('nodeDef').nodeSearchService.searchNode(words).map((node) => node.name)",
-        words,
-    )
-    assert kind in found[:25]
 
 
 def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):

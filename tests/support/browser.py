@@ -9,6 +9,8 @@ import pytest
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Workflow.Persist": False,
+    "Comfy.NodeSearchBoxImpl.FollowCursor": False,
+    "Comfy.Graph.CanvasInfo": False,
     "Comfy.Minimap.Visible": False,
     "Comfy.Notification.ShowVersionUpdates": False,
 }
@@ -32,7 +34,7 @@ def open_page(server):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_QUIET)
         page = browser.new_page(viewport={"width": 2000, "height": 900})
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         visit(page, server)
         yield page

@@ -140,5 +140,8 @@ def run_both(name, theirs, ours):
 def run_framepack(model):
     text, mask = _noise(1, 6, 64), torch.ones(1, 6, dtype=torch.bool)
     history = {"latents_clean": _noise(1, 16, 1, 8, 8), "indices_latents_clean": torch.tensor([0])}
+    for scale in (2, 4):
+        history[f"latents_history_{scale}x"] = _noise(1, 16, scale, 8, 8)
+        history[f"indices_latents_history_{scale}x"] = torch.arange(scale) + 2 * scale
     arguments = (_noise(1, 16, 2, 8, 8), torch.tensor([500.0]), text, mask, _noise(1, 768), _noise(1, 3, 16))
     return model(*arguments, torch.tensor([1, 2]), torch.tensor([6000.0]), **history).sample

@@ -46,7 +46,7 @@ class Adapter(ABC):
         """The change's Frobenius norm, from a sample of its rows."""
         rows = self.shape[0]
         sampled = min(rows, 8)
-        return float(self.delta(0, sampled).norm()) * math.sqrt(rows / max(sampled, 1))
+        return float(self.widened(torch.device("cpu")).delta(0, sampled).norm()) * math.sqrt(rows / max(sampled, 1))
 
     def tensors(self) -> Iterator[torch.Tensor]:
         for value in self._values().values():

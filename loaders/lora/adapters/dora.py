@@ -35,6 +35,9 @@ class DoRA(Adapter):
     def rank(self) -> int | None:
         return self.inner.rank
 
+    def norm(self) -> float:
+        return self.inner.norm()
+
     def delta(self, start: int, stop: int) -> torch.Tensor:
         return self.inner.delta(start, stop)
 

@@ -1,11 +1,14 @@
 """Plain LoRA and LoCon: the product of two thin factors."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from ... import text
 from .base import Adapter, MalformedError
+
+_SAMPLED = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,13 @@ class LowRank(Adapter):
     @property
     def rank(self) -> int:
         return self.down.shape[0]
+
+    def norm(self) -> float:
+        """From the first values of each factor, taken as independent."""
+        if self.core is not None:
+            return super().norm()
+        up, down = (float(factor.reshape(-1)[:_SAMPLED].float().square().mean()) for factor in (self.up, self.down))
+        return abs(self.scale) * math.sqrt(up * down * self.rank * math.prod(self.shape))
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product is the change, before `scale`."""
