@@ -1,8 +1,11 @@
-"""Planning from headers: full-size Flux, and ten times its blocks."""
+"""Work before any weight is read: the pack's start, and planning full-size Flux and ten times its blocks."""
 
+import asyncio
 import json
 import math
 import os
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -42,6 +45,20 @@ def inspect(model: str, lora: str) -> float:
         return timed(lambda: main(["inspect", model, "--lora", lora]))
 
 
+def start_up() -> float:
+    """What ComfyUI does with the pack when it starts, with none of it compiled yet."""
+    samples.import_comfyui()
+    import_module("nodes")
+    with tempfile.TemporaryDirectory() as nothing_cached:
+        sys.pycache_prefix = nothing_cached
+        return timed(lambda: asyncio.run(_register()))
+
+
+async def _register() -> None:
+    for node in await (await import_pack().comfy_entrypoint()).get_node_list():
+        node.GET_SCHEMA()
+
+
 def rows(folder: Path) -> Iterator[Row]:
     seconds = []
     for times in (1, 10):
@@ -51,3 +68,6 @@ def rows(folder: Path) -> Iterator[Row]:
             os.unlink(path)
     yield Row("`inspect` of Flux with a LoRA, after imports", seconds[0], 1.0, "s", "the limit", within=1)
     yield Row("The same with 10x the tensors", seconds[1], seconds[0], "s", "Flux", within=12)
+    yield Row(
+        "The pack's share of ComfyUI's start", min(fresh(start_up) for _ in range(2)), 0.2, "s", "the limit", within=1
+    )

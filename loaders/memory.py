@@ -1,10 +1,13 @@
-"""How much memory is free."""
+"""Where weights can rest, and how much memory is free."""
 
 import ctypes
 import os
 import re
 import sys
 from pathlib import Path
+
+STORAGES = ("auto", "ram", "disk")
+"""Where weights may be asked to rest."""
 
 _UNKNOWN = 8 * 10**9
 

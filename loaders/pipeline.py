@@ -6,27 +6,24 @@ scratch buffer that is reused, because a fresh fp32 allocation costs several tim
 
 import math
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from . import text
-from .checkpoint import pages
 from .checkpoint.spec import Spec
 from .errors import WeightliftError
 from .job import Job, Result
+from .lanes import LANES, can_split, lanes
 from .lora.merge import Merge, Term, band_rows, merge_whole, needs_whole
 from .progress import Meter, Progress
 from .quant.error import ErrorSample
 from .quant.fp8 import BY_DTYPE, round_into
-from .workers import band_workers
 
 Rows = tuple[int, int]
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,6 @@ class Pass:
         self._device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
         self._agree = agree
         self._scratch = torch.empty(0, device=self._device)
-        self._workers: ThreadPoolExecutor | None = None
 
     def run_all(
         self,
@@ -65,32 +61,53 @@ class Pass:
         """Each job's result in turn, while the disk fetches the next one's source."""
         meter = Meter(progress, sum(job.source.spec.nbytes for job in jobs))
         meter.advance(0)
-        threaded = self._device.type == "cpu" and not all(job.is_copy for job in jobs)
-        try:
-            with ThreadPoolExecutor(1, "weightlift-read") as reader, band_workers() if threaded else nullcontext() as pool:
-                self._workers, coming = pool, None
-                for number, job in enumerate(jobs):
-                    for ahead in jobs[number + bool(number) : number + 2]:
-                        reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
-                    merge = coming
-                    coming = pool.submit(self._prepare, jobs[number + 1]) if pool and number + 1 < len(jobs) else None
-                    yield self.run(job, rows(job), merge.result() if merge else None)
-                    meter.advance(job.source.spec.nbytes)
-        finally:
-            self._workers = None
+        with ThreadPoolExecutor(1, "weightlift-read") as reader:
+            for number, job in enumerate(jobs):
+                for ahead in jobs[number + bool(number) : number + 2]:
+                    reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
+                yield self.run(job, rows(job))
+                meter.advance(job.source.spec.nbytes)
+
+    def run_in_lanes(self, jobs: Sequence[Job], progress: Progress | None = None) -> Iterator[Result]:
+        """As `run_all`, but faster on a CPU, for the memory of one more weight in fp32."""
+        if self._device.type != "cpu" or len(jobs) < 2 or not can_split():
+            yield from self.run_all(jobs, progress)
+            return
+        meter, inference = (
+            Meter(progress, sum(job.source.spec.nbytes for job in jobs)),
+            torch.is_inference_mode_enabled(),
+        )
+        passes = [Pass("cpu") for _ in range(LANES)]
+
+        def run(job: Job) -> Result:
+            own = passes.pop()
+            try:
+                with torch.inference_mode(inference):
+                    return own.run(job)
+            finally:
+                passes.append(own)
+
+        with lanes() as pool:
+            # Enough are queued that a lane does not wait for the other's larger weight.
+            running = deque(pool.submit(run, job) for job in jobs[: 2 * LANES])
+            for number, job in enumerate(jobs, 2 * LANES):
+                yield running.popleft().result()
+                meter.advance(job.source.spec.nbytes)
+                running.extend(pool.submit(run, ahead) for ahead in jobs[number : number + 1])
 
     @torch.no_grad()
-    def run(self, job: Job, rows: Rows | None = None, prepared: Merge | None = None) -> Result:
+    def run(self, job: Job, rows: Rows | None = None) -> Result:
         """The finished weight, or only these rows of it."""
         spec, format = job.spec, job.format
         first, last = rows or (0, spec.rows)
-        data = pages.allocate(Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype))
+        data = Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype).empty()
         matrix = data.view(last - first, spec.columns)
         if job.is_copy:
             job.source.read_rows(first, matrix)
             return Result(job, data)
-        merge = prepared or self._prepare(job)
-        bands = self._bands(job, first, last, merged=merge is None)
+        whole = needs_whole(job.source.spec.shape, job.edits)
+        merge = None if whole else Merge([edit for edit in job.edits if isinstance(edit, Term)], self._device)
+        bands = self._bands(job, first, last, merged=whole)
 
         def merged_peak(band: _Band) -> float:
             if merge is not None:
@@ -103,10 +120,11 @@ class Pass:
             return _peak(job, band.values)
 
         if format is None:
-            self._each(bands, lambda band: self._round(job, band, merged_peak(band), matrix[band.place]))
+            for band in bands:
+                self._round(job, band, merged_peak(band), matrix[band.place])
             return Result(job, data)
 
-        peak = self._agree(max(self._each(bands, merged_peak), default=0.0)) if format.per_tensor else 0.0
+        peak = self._agree(max(map(merged_peak, bands), default=0.0)) if format.per_tensor else 0.0
         sample = ErrorSample(format, spec)
 
         def encoded_scale(band: _Band) -> torch.Tensor:
@@ -115,19 +133,13 @@ class Pass:
             out, exact = matrix[band.place], sample.take(band.values)
             encoded = out if self._device.type == "cpu" else torch.empty_like(out, device=self._device)
             scale = format.encode(band.values, encoded, peak, self._noise(job, band))
-            sample.add(band.start, exact, encoded, scale)
+            sample.add(exact, encoded, scale)
             if encoded is not out:
                 out.copy_(encoded)
             return scale
 
-        scales = self._each(bands, encoded_scale) or [_scale_of_no_rows(job, peak)]
+        scales = list(map(encoded_scale, bands)) or [_scale_of_no_rows(job, peak)]
         return Result(job, data, (scales[0] if format.per_tensor else torch.cat(scales)).cpu(), sample.decibels)
-
-    def _prepare(self, job: Job) -> Merge | None:
-        """A job's LoRAs, ready for its bands; None if some edit must see the whole weight."""
-        if needs_whole(job.source.spec.shape, job.edits):
-            return None
-        return Merge([edit for edit in job.edits if isinstance(edit, Term)], self._device)
 
     def _bands(self, job: Job, first: int, last: int, merged: bool) -> list[_Band]:
         """The bands that hold these rows: still to be filled, or already `merged` as a whole."""
@@ -145,24 +157,10 @@ class Pass:
             bands.append(_Band(start, rows, slice(low - start, high - start), slice(low - first, high - first)))
         return bands
 
-    def _each(self, bands: list[_Band], work: Callable[[_Band], _T]) -> list[_T]:
-        if self._workers is None or len(bands) < 2:
-            return [work(band) for band in bands]
-        inference = torch.is_inference_mode_enabled()
-
-        def in_thread(band: _Band) -> _T:
-            with torch.inference_mode(inference):
-                return work(band)
-
-        running: list[Future[_T]] = [self._workers.submit(in_thread, band) for band in bands]
-        wait(running)
-        return [future.result() for future in running]
-
     def _matrix(self, rows: int, columns: int) -> torch.Tensor:
         if self._scratch.numel() < rows * columns:
             self._scratch = self._scratch.new_empty(0)  # the old one goes before the new one comes
-            spec = Spec((rows * columns,), torch.float32)
-            self._scratch = pages.allocate(spec) if self._device.type == "cpu" else spec.empty(self._device)
+            self._scratch = torch.empty(rows * columns, dtype=torch.float32, device=self._device)
         return self._scratch[: rows * columns].view(rows, columns)
 
     def _round(self, job: Job, band: _Band, peak: float, out: torch.Tensor) -> None:

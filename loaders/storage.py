@@ -8,13 +8,13 @@ import torch
 
 from . import memory
 from .cache import Cache, key_of
+from .checkpoint.lazy import FileTensor, origin
 from .checkpoint.spec import Spec
 from .errors import WeightliftError
 from .job import Job, output_specs
+from .memory import STORAGES
 from .pipeline import Pass
-from .progress import Progress
-
-STORAGES = ("auto", "ram", "disk")
+from .progress import Meter, Progress
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,15 @@ def run_to(
     work = [job for job in jobs if not job.is_view]
 
     def make(decibels: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-        for result in Pass(device).run_all(work, progress):
+        for result in Pass(device).run_in_lanes(work, progress):
             if result.decibels is not None:
                 decibels[result.job.name] = result.decibels
             yield from result.tensors().items()
 
     made = store(output_specs(work), make, lambda: [job.identity() for job in work], storage, cache)
-    return replace(made, tensors={job.name: job.source.load() for job in jobs if job.is_view} | made.tensors)
+    views, meter = {}, Meter(progress, sum(job.spec.nbytes for job in jobs if job.is_view))
+    for job in (job for job in jobs if job.is_view):
+        views[job.name] = job.source.load()
+        if isinstance(job.source, FileTensor) and not origin(views[job.name]):  # a plain read, which takes time
+            meter.advance(job.spec.nbytes)
+    return replace(made, tensors=views | made.tensors)

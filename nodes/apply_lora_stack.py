@@ -7,12 +7,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.checkpoint.discover import find_set
-from ..loaders.lora.stack import Coverage, Lora, plan_stack
-from .host import folders, layers, session, targets
-from .host.save import LORAS
-from .host.stack import MODES, apply_terms
+from .host import folders, session
 from .lora_rows import read_rows, read_stack, rows_input
-from .report import Report, Strip, schema, shaded_strip
+from .report import Report, schema, shaded_strip
 
 
 class ApplyLoraStack(io.ComfyNode):
@@ -33,7 +30,7 @@ class ApplyLoraStack(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "mode",
-                    options=list(MODES),
+                    options=["auto", "merge", "runtime"],
                     default="auto",
                     optional=True,
                     advanced=True,
@@ -76,6 +73,11 @@ class ApplyLoraStack(io.ComfyNode):
         on_unmatched: str = "report",
         **undeclared: Any,
     ) -> io.NodeOutput:
+        from ..loaders.lora.stack import Lora, plan_stack
+        from .host import layers, targets
+        from .host.save import LORAS
+        from .host.stack import apply_terms
+
         report, stacked = Report(), read_stack(lora_stack)
         rows = [*stacked, *read_rows(loras, undeclared)]
         sets = [find_set(folders.resolve(row.name, folders.LORAS)) for row in rows]
@@ -85,7 +87,10 @@ class ApplyLoraStack(io.ComfyNode):
         target = targets.model_target(model)
         text_target = targets.clip_target(clip.patcher) if clip is not None else None
         stack = plan_stack(wanted, target, text_target, on_unmatched == "error", session.use_mmap())
-        strips = [_strip(seen, target.shapes) for seen in stack.coverage]
+        strips = [
+            shaded_strip(seen.file.label, seen.magnitudes(), target.shapes, lambda norms: math.hypot(*norms))
+            for seen in stack.coverage
+        ]
         stack.check_values(session.progress_bar())  # last, since it lets go of the pages that were read
 
         model, lines = apply_terms(model.clone(), stack.model, target.shapes, layers.PREFIX, mode)
@@ -102,7 +107,3 @@ class ApplyLoraStack(io.ComfyNode):
         return report.output(
             model, clip, lines=[*(stack.lines() or ["no LoRAs: the model is unchanged"]), *lines], strips=strips
         )
-
-
-def _strip(seen: Coverage, names: Mapping[str, object]) -> Strip:
-    return shaded_strip(seen.file.label, seen.magnitudes(), names, lambda norms: math.hypot(*norms))

@@ -5,10 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders import text
-from ..loaders.cache import IN_USE
-from ..loaders.offload.placement import Options
-from ..loaders.storage import STORAGES
-from .host.offload import offload
+from ..loaders.memory import STORAGES
+from .host import session
 from .report import Report, schema
 
 
@@ -67,12 +65,15 @@ class BlockOffloadLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return IN_USE.losses()
+        return session.cache_losses()
 
     @classmethod
     def execute(
         cls, model: Any, resident_blocks: int = -1, budget_gb: float = 0.0, source: str = "auto", prefetch: int = 1
     ) -> io.NodeOutput:
+        from ..loaders.offload.placement import Options
+        from .host.offload import offload
+
         report = Report()
         patcher, placement, notes = offload(model, Options(resident_blocks, budget_gb, source, prefetch))
         cells = [

@@ -4,12 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.cache import IN_USE
 from ..loaders.checkpoint.filters import KeyFilter
+from ..loaders.memory import STORAGES
 from ..loaders.quant import FORMATS, format_named
-from ..loaders.quant.error import percent
-from ..loaders.storage import STORAGES
-from .host.quantize import quantize
+from .host import session
 from .report import Report, schema, shaded_strip
 
 
@@ -81,7 +79,7 @@ class Fp8Optimize(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return IN_USE.losses()
+        return session.cache_losses()
 
     @classmethod
     def execute(
@@ -94,6 +92,9 @@ class Fp8Optimize(io.ComfyNode):
         storage: str = "auto",
         max_error: float = 0.0,
     ) -> io.NodeOutput:
+        from ..loaders.quant.error import percent
+        from .host.quantize import quantize
+
         report = Report()
         made = quantize(
             model, format_named(format), KeyFilter(include_keys, exclude_keys), fast_matmul, storage, max_error

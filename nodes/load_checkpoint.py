@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from comfy_api.latest import io
 
-from ..loaders.cache import IN_USE
 from ..loaders.checkpoint.discover import find_set
 from ..loaders.checkpoint.filters import KeyFilter
-from .host import folders
-from .host.checkpoint import load_checkpoint
+from .host import folders, session
 from .report import Report, schema
 
 DTYPES = {"default": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -78,12 +76,14 @@ class LoadShardedCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, checkpoint: str | None = None, **_: Any) -> object:
-        return folders.fingerprint([checkpoint], folders.MODELS), IN_USE.losses()
+        return folders.fingerprint([checkpoint], folders.MODELS), session.cache_losses()
 
     @classmethod
     def execute(
         cls, checkpoint: str, weight_dtype: str = "default", include_keys: str = "", exclude_keys: str = ""
     ) -> io.NodeOutput:
+        from .host.checkpoint import load_checkpoint
+
         report = Report()
         found = find_set(folders.resolve(checkpoint, folders.MODELS))
         loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys))

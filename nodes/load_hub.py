@@ -4,11 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.cache import IN_USE
-from ..loaders.checkpoint import hub
 from ..loaders.checkpoint.filters import KeyFilter
 from .host import folders, session
-from .host.checkpoint import load_checkpoint
 from .load_checkpoint import DTYPES, loader_options, loader_outputs
 from .report import Report, schema
 
@@ -52,7 +49,7 @@ class LoadHubCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return folders.INDIRECT.losses(), IN_USE.losses()
+        return folders.INDIRECT.losses(), session.cache_losses()
 
     @classmethod
     def execute(
@@ -65,6 +62,9 @@ class LoadHubCheckpoint(io.ComfyNode):
         include_keys: str = "",
         exclude_keys: str = "",
     ) -> io.NodeOutput:
+        from ..loaders.checkpoint import hub
+        from .host.checkpoint import load_checkpoint
+
         report, whole = Report(), not subfolder.strip()
         found = hub.fetch(repo_id.strip(), subfolder, revision.strip(), variant.strip(), session.progress_bar(), whole)
         loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys), whole)

@@ -6,8 +6,7 @@ from comfy_api.latest import io
 
 from ..loaders import text
 from ..loaders.checkpoint.discover import find_set
-from ..loaders.checkpoint.mapping import Checkpoint
-from .host import encoders, folders, session
+from .host import folders, session
 from .report import Report, schema
 
 _NONE = "None"
@@ -35,7 +34,7 @@ class LoadShardedTextEncoder(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "type",
-                    options=encoders.clip_types(),
+                    options=session.clip_types(),
                     default="stable_diffusion",
                     optional=True,
                     tooltip="The model that it is for, as in stock Load CLIP.",
@@ -77,6 +76,9 @@ class LoadShardedTextEncoder(io.ComfyNode):
         encoder_3: str = _NONE,
         encoder_4: str = _NONE,
     ) -> io.NodeOutput:
+        from ..loaders.checkpoint.mapping import Checkpoint
+        from .host import encoders
+
         report = Report()
         paths = [
             folders.resolve(name, folders.ENCODERS) for name in (encoder, *_chosen(encoder_2, encoder_3, encoder_4))

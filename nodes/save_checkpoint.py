@@ -4,9 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.bake import Destination
 from .host import folders
-from .host.save import save
 from .report import Report, schema
 
 _SINGLE, _BY_SIZE, _BY_BLOCK = "single file", "by size", "by block"
@@ -60,6 +58,9 @@ class SaveCheckpoint(io.ComfyNode):
         split: str = _SINGLE,
         max_shard_gb: float = 5.0,
     ) -> io.NodeOutput:
+        from ..loaders.bake import Destination
+        from .host.save import save
+
         report, stem = Report(), folders.output_stem(filename_prefix)
         path = stem.with_name(f"{stem.name}.safetensors") if split == _SINGLE else stem
         destination = Destination(path, int(max_shard_gb * 1e9) if split == _BY_SIZE else None, split == _BY_BLOCK)

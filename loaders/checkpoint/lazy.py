@@ -35,7 +35,7 @@ class LazyTensor(ABC):
 
     def read(self) -> torch.Tensor:
         """The whole tensor, in memory of its own."""
-        out = pages.allocate(self.spec)
+        out = self.spec.empty()
         self.read_rows(0, out.view(self.spec.rows, self.spec.columns))
         return out
 

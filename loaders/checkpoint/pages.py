@@ -1,4 +1,4 @@
-"""Asking the operating system about pages: those of mapped files, and fresh ones."""
+"""What the operating system knows about the pages of a mapped file."""
 
 import ctypes
 import mmap
@@ -7,13 +7,10 @@ from functools import cache
 
 import torch
 
-from .spec import Spec
-
 _PAGEMAP_ENTRY = 8
 # The top byte of an entry: 0x80 present, 0x40 swapped, 0x20 belongs to a file.
 _NOT_PRIVATE = bytes(byte for byte in range(256) if not byte & 0xC0 or byte & 0x20)
 _MAP_NORESERVE = 0x4000
-_HUGE_PAGE = 2 << 20
 
 
 def map_private(fileno: int) -> mmap.mmap:
@@ -48,16 +45,6 @@ def release(tensor: torch.Tensor) -> None:
         ctypes.windll.kernel32.VirtualUnlock(*span)  # on pages that are not locked, this trims them
     elif written(tensor) is False:
         _libc().madvise(*span, mmap.MADV_DONTNEED)
-
-
-def allocate(spec: Spec) -> torch.Tensor:
-    """An empty CPU tensor that is about to be filled. In huge pages, filling it takes far fewer faults."""
-    tensor = spec.empty()
-    if spec.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
-        length = (tensor.data_ptr() + spec.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 @cache

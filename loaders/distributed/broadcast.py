@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..checkpoint import pages
 from ..checkpoint.mapping import Source
 from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
@@ -26,8 +25,7 @@ class _Bucket:
     nbytes: int = 0
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        spec = Spec((self.nbytes,), torch.uint8)
-        return pages.allocate(spec) if device.type == "cpu" else spec.empty(device)
+        return torch.empty(self.nbytes, dtype=torch.uint8, device=device)
 
 
 def load_broadcast(

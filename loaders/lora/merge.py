@@ -14,7 +14,7 @@ from .adapters import Adapter, DoRA, LowRank, Replacement
 # results do not depend on the number of threads or ranks.
 _BAND_VALUES = {"cpu": 1 << 19}
 _DEVICE_BAND_VALUES = 1 << 25
-_BAND_ROWS = 256  # with fewer, the product spends its time packing the down factor
+_BAND_ROWS = 512  # with fewer, the product spends its time packing the down factor
 
 Span = tuple[int, int, int]
 """The adapter's first row, the weight's first row, and how many rows."""

@@ -8,7 +8,7 @@ from typing import Literal
 
 from .. import memory, text
 from ..errors import WeightliftError
-from ..storage import STORAGES
+from ..memory import STORAGES
 
 Tier = Literal["device", "pinned RAM", "RAM", "disk"]
 

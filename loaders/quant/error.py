@@ -9,7 +9,7 @@ from .. import text
 from ..checkpoint.spec import Spec
 from .format import Format
 
-_SAMPLED_ROWS = 16
+_SAMPLED_ROWS = 32
 EXACT_DECIBELS = 150.0
 
 
@@ -17,22 +17,22 @@ class ErrorSample:
     def __init__(self, format: Format, spec: Spec) -> None:
         self._format = format
         self._stride = max(spec.rows // _SAMPLED_ROWS, 1)
-        self._bands: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+        self._bands: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     def take(self, band: torch.Tensor) -> torch.Tensor:
         """A band's sampled rows, before encoding spoils them."""
         return band[:: self._stride].clone()
 
-    def add(self, start: int, exact: torch.Tensor, encoded: torch.Tensor, scale: torch.Tensor) -> None:
+    def add(self, exact: torch.Tensor, encoded: torch.Tensor, scale: torch.Tensor) -> None:
         rows = slice(None, None, self._stride)
-        self._bands[start] = exact, encoded[rows].view(torch.uint8), scale[rows] if scale.ndim else scale
+        self._bands.append((exact, encoded[rows].view(torch.uint8), scale[rows] if scale.ndim else scale))
 
     @property
     def decibels(self) -> float | None:
         """The signal-to-noise ratio of the sampled rows."""
         if not self._bands:
             return None
-        before, after, scales = zip(*(self._bands[start] for start in sorted(self._bands)), strict=True)
+        before, after, scales = zip(*self._bands, strict=True)
         exact, rounded = torch.cat(before), torch.cat(after).view(self._format.dtype).float()
         self._format.rescale(rounded, scales[0] if self._format.per_tensor else torch.cat(scales))
         signal, noise = float(exact.norm()), float(rounded.sub_(exact).norm())

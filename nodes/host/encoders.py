@@ -30,10 +30,6 @@ class UnknownPartError(WeightliftError):
     """The files are whole, but the host has no model that they fit."""
 
 
-def clip_types() -> list[str]:
-    return [kind.name.lower() for kind in comfy.sd.CLIPType]
-
-
 def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress) -> Any:
     label = " + ".join(checkpoint.label for checkpoint in checkpoints)
     dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())

@@ -1,18 +1,22 @@
 """The running ComfyUI's settings, progress bar and memory."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import comfy.cli_args
 import comfy.model_management
 import comfy.quant_ops
+import comfy.sd
 import comfy.utils
 import folder_paths
 import psutil
 import torch
 
-from ...loaders.cache import Cache
 from ...loaders.errors import WeightliftError
 from ...loaders.progress import Progress
+
+if TYPE_CHECKING:
+    from ...loaders.cache import Cache
 
 _BAR_STEPS = 1000
 _NEEDED_VERSION = "0.30.0"
@@ -33,9 +37,22 @@ def use_mmap() -> bool:
     return not comfy.cli_args.args.disable_mmap
 
 
-def cache() -> Cache:
+def cache() -> "Cache":
     """Beside the models, which is where people have room. ComfyUI empties its temp folder at every start."""
+    from ...loaders.cache import Cache
+
     return Cache(Path(folder_paths.models_dir, "weightlift_cache"))
+
+
+def cache_losses() -> int:
+    """For a fingerprint: it changes when a cache file is damaged under a model that the host has kept."""
+    from ...loaders.cache import IN_USE
+
+    return IN_USE.losses()
+
+
+def clip_types() -> list[str]:
+    return [kind.name.lower() for kind in comfy.sd.CLIPType]
 
 
 def work_device(largest_weight: int) -> torch.device:

@@ -12,8 +12,6 @@ from . import layers
 from .beside import add_beside
 from .patches import add_terms
 
-MODES = ("auto", "merge", "runtime")
-
 
 def apply_terms(
     clone: Any, terms: Mapping[str, Sequence[Term]], shapes: Mapping[str, tuple[int, ...]], prefix: str, mode: str

@@ -49,7 +49,6 @@ def test_library_examples(tmp_path, monkeypatch, flan_t5):
     with torch.no_grad():
         logits = t5(**tokens).logits
         errors = [answers.error(made[name](**tokens).logits, logits) for name in ("exact", "small")]
-    print(errors)
     assert errors[0] < 1e-5
     assert errors[1] < 0.03
 

@@ -24,6 +24,7 @@ NAME = "blocks.0.fc.weight"
 @pytest.fixture
 def small_bands(monkeypatch):
     monkeypatch.setitem(merge._BAND_VALUES, "cpu", 1)
+    monkeypatch.setattr(merge, "_BAND_ROWS", 32)
 
 
 CASES = {
@@ -141,7 +142,6 @@ def test_trained_weights_are_read_exactly_and_keep_31_decibels(flan_t5, tmp_path
         means[format] = sum(answers.decibels(found[n].double() * found[f"{n}_scale"], theirs[n]) for n in layers) / len(
             layers
         )
-    print(means)
     assert means["fp8_e4m3fn"] >= 31
     assert means["int8"] >= means["fp8_e4m3fn"] + 9.5
     shutil.rmtree(tmp_path)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import samples
 import torch
@@ -189,13 +191,10 @@ def test_published_sdxl_loras_leave_no_module_unmatched(models, layout):
         key = parse_key(name)
         links = None if key.for_text else target.find(key.stem, key.module)
         rows, *rest = target.shapes[f"{links[0].here}.weight"] if links else (1, 1)
-        shapes[name] = {
-            "alpha": (),
-            "up": (rows, 1),
-            "down": (1, *rest),
-            "lokr_w1": (1, 1),
-            "lokr_w2": (rows, *rest),
-        }.get(key.role) or {"lokr_w2_a": (rows, 1), "lokr_w2_b": (1, *rest)}.get(key.role, ())
+        factor = math.gcd(rows, rest[0], 64) if "lokr" in key.role else 1
+        rows, rest[0] = rows // factor, rest[0] // factor
+        sizes = {"lokr_w1": (factor, factor), "lokr_w2": (rows, *rest), "up": (rows, 1), "down": (1, *rest)}
+        shapes[name] = sizes.get({"lokr_w2_a": "up", "lokr_w2_b": "down"}.get(key.role, key.role), ())
     files.write_hollow(models / "loras" / "published.safetensors", shapes)
     patched, _, report = host.call("ApplyLoraStack", model, loras=host.rows(("published.safetensors", 1.0)))
     assert "not in this model" not in report

@@ -128,3 +128,32 @@ def test_vace_blocks_stream_with_their_own_index():
     streamed, report = host.call("BlockOffloadLoader", model, 0)
     assert "0 of 6 blocks resident" in report
     assert torch.equal(host.sample(streamed), host.sample(model))
+
+
+def test_sdxls_unet_takes_a_diffusers_lora_fp8_and_offload():
+    shapes = samples.shapes_of(
+        "",
+        **dict.fromkeys(("use_checkpoint", "legacy", "use_temporal_attention", "use_temporal_resblock"), False),
+        **dict.fromkeys(("use_spatial_transformer", "use_linear_in_transformer"), True),
+        image_size=32,
+        in_channels=4,
+        out_channels=4,
+        model_channels=320,
+        context_dim=2048,
+        num_classes="sequential",
+        adm_in_channels=2816,
+        channel_mult=[1, 2, 4],
+        num_res_blocks=[1, 1, 1],
+        transformer_depth=[0, 2, 5],
+        transformer_depth_middle=-2,
+        transformer_depth_output=[0, 0, 2, 2, 5, 5],
+    )
+    weights = samples.random_weights(shapes, torch.bfloat16)
+    model = host.load(host.put("checkpoints", "sdxl.safetensors", weights))
+    module = "down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q"
+    tensors = samples.random_lora({f"{module}.weight": (640, 640)}, [module], 4, 0, 4.0, 1.0)
+    name = host.put("loras", "sdxl.safetensors", tensors)
+    patched, key = host.stack(model, (name, 1.0)), "input_blocks.3.1.transformer_blocks.0.attn1.to_q.weight"
+    assert list(patched.patches) == list(host.stock_lora(model, name, 1.0).patches) == [f"diffusion_model.{key}"]
+    quantized = host.fp8(patched)
+    assert torch.equal(host.sample(host.offload(quantized, 2)), host.sample(quantized))

@@ -150,7 +150,7 @@ def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):
             node["inputs"] |= {name: "wan" for name in node["inputs"] if name == "checkpoint"}
             node["inputs"] |= {name: "None" for name in node["inputs"] if name.startswith("loras.lora_")}
         with (
-            pytest.raises(Exception, match=r"^(?:(?:clip|vae)_name: [^;]*(?:; |$))+$|invalid|Invalid")
+            pytest.raises(Exception, match=r"^(?:(?:clip|vae)_name: [^;]*(?:; |$))+$")
             if "Bake" not in path.stem
             else contextlib.nullcontext()
         ):
