@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..checkpoint.lazy import FileTensor
 from ..checkpoint.mapping import Source
 from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
@@ -15,7 +16,7 @@ from ..progress import Meter, Progress
 from ..recipe import Recipe, as_recipe
 from .world import Ranks, World
 
-_ALIGNMENT = 256
+_ALIGNMENT = 64
 BUCKET_BYTES = 64 << 20
 
 
@@ -90,6 +91,10 @@ def _filled(jobs: list[Job], specs: Mapping[str, Spec], buckets: list[_Bucket], 
     results = Pass(world.compute_device).run_all([job for job in jobs if not job.is_copy])
     made = (tensor for result in results for tensor in result.tensors().values())
     for bucket in buckets:
+        if stored := _as_stored(bucket, copies):
+            stored.warm(0, bucket.nbytes)
+            yield stored.load()
+            continue
         buffer = bucket.allocate(torch.device("cpu"))
         for name, offset in bucket.offsets.items():
             spec = specs[name]
@@ -98,6 +103,19 @@ def _filled(jobs: list[Job], specs: Mapping[str, Spec], buckets: list[_Bucket], 
             else:
                 spec.over(buffer, offset).copy_(next(made))
         yield buffer
+
+
+def _as_stored(bucket: _Bucket, copies: Mapping[str, Job]) -> FileTensor | None:
+    """The bucket as a range of a file that already has its very layout, which can be sent without a copy."""
+    starts = set()
+    for name, offset in bucket.offsets.items():
+        source = copies[name].source if name in copies and copies[name].is_view else None
+        if not isinstance(source, FileTensor):
+            return None
+        starts.add((source.file, source.offset - offset))
+    file, start = starts.pop()
+    fits = not starts and start % torch.float64.itemsize == 0 and start + bucket.nbytes <= file.size
+    return FileTensor(file, Spec((bucket.nbytes,), torch.uint8), start) if fits else None
 
 
 def _send(buffer: torch.Tensor, staging: torch.Tensor, world: World) -> None:

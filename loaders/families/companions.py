@@ -1,7 +1,7 @@
 """The names of a diffusers pipeline's text encoders and VAE, as ComfyUI has them."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 _Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
@@ -29,14 +29,40 @@ _WAN_22: tuple[_Rule, ...] = (
     (r"down_blocks\.(\d)\.downsampler", r"downsamples.\1.downsamples.2"),
     (r"up_blocks\.(\d)\.upsampler", r"upsamples.\1.upsamples.3"),
 )
+_LTX: tuple[_Rule, ...] = (
+    (r"_blocks:", "_blocks."),
+    (r"resnets", "res_blocks"),
+    (r"conv_shortcut\.conv", "conv_shortcut"),
+    (r"norm3", "norm3.norm"),
+    (r"^decoder\.(?=time_embedder|scale_shift_table)", "decoder.last_"),
+    (r"^latents_(mean|std)$", r"per_channel_statistics.\1-of-means"),
+)
 
 
 def vae_names(names: Collection[str]) -> dict[str, str]:
-    """ComfyUI converts diffusers' image and HunyuanVideo VAEs itself, but not Wan's, which Qwen-Image shares."""
+    """ComfyUI converts diffusers' image and HunyuanVideo VAEs itself, but not LTX-Video's or Wan's."""
+    if "latents_mean" in names and "decoder.conv_in.conv.weight" in names:
+        return _renamed(names, (*_ltx_stages(names), *_LTX))
     if "decoder.norm_out.gamma" not in names:
         return _renamed(names, ())
     nested = any(".upsampler." in name for name in names)
     return _renamed(names, (*_WAN_SHARED, *(_WAN_22 if nested else _WAN_21)))
+
+
+def _ltx_stages(names: Collection[str]) -> Iterator[_Rule]:
+    """ComfyUI numbers the stages in the order that they run, and each version of the VAE has different ones."""
+    down = [f"down_blocks.{n}.{part}" for n in range(4) for part in ("resnets", "downsamplers.0", "conv_out")]
+    up = [f"up_blocks.{n}.{part}" for n in range(4) for part in ("conv_in", "upsamplers.0", "resnets")]
+    middle = "mid_block.resnets"
+    for side, flat, stages in (("encoder", "down", [*down, middle]), ("decoder", "up", [middle, *up])):
+        present = [stage for stage in stages if any(name.startswith(f"{side}.{stage}.") for name in names)]
+        for number, stage in enumerate(present):
+            block = re.escape(f"{side}.{stage.removesuffix('.resnets')}.")
+            # The colon keeps a later rule from taking the new number for an old one.
+            yield (
+                f"^{block}" + "(?=resnets|time_embedder)" * stage.endswith("resnets"),
+                f"{side}.{flat}_blocks:{number}.",
+            )
 
 
 def text_encoder_names(names: Collection[str]) -> dict[str, str]:

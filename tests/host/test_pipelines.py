@@ -124,6 +124,40 @@ def test_a_pipelines_vae_gives_diffusers_output(models, name):
             assert answers.error(vae.first_stage_model.encode(pixels), latent) < 1e-3
 
 
+LTX_095 = {
+    "block_out_channels": (128, 256, 512, 1024, 2048),
+    "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+    "layers_per_block": (4, 6, 6, 2, 2),
+    "spatio_temporal_scaling": (True,) * 4,
+    "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+    "decoder_block_out_channels": (256, 512, 1024),
+    "decoder_layers_per_block": (5,) * 4,
+    "decoder_spatio_temporal_scaling": (True,) * 3,
+    "upsample_residual": (True,) * 3,
+    "upsample_factor": (2,) * 3,
+    "timestep_conditioning": True,
+}
+
+
+@pytest.mark.parametrize("config", [{}, LTX_095], ids=["0.9.0", "0.9.5"])
+def test_ltx_vae_names_are_whole_and_undo_diffusers_own_conversion(models, config):
+    from diffusers.loaders.single_file_utils import convert_ltx_vae_checkpoint_to_diffusers
+
+    from weightlift.loaders.families.companions import vae_names
+
+    with torch.device("meta"):
+        theirs = diffusers.AutoencoderKLLTXVideo(**config).state_dict()
+    back = convert_ltx_vae_checkpoint_to_diffusers(
+        {f"vae.{ours}": theirs[name] for name, ours in vae_names(theirs).items()}
+    )
+    assert all(back[name] is tensor for name, tensor in theirs.items())
+    folder, shapes = models / "diffusers" / "pipe", {name: tensor.shape for name, tensor in theirs.items()}
+    diffusers_models.build("ltxvideo").save_pretrained(folder / "transformer")
+    files.write_hollow(folder / "vae" / "diffusion_pytorch_model.safetensors", shapes, dict.fromkeys(shapes, "F32"))
+    (folder / "model_index.json").write_text("{}")
+    assert "VAE: loaded" in host.call("LoadShardedCheckpoint", "pipe")[3]
+
+
 def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_l):
     folder = models / "diffusers" / "flux"
     diffusers_models.build("flux").save_pretrained(folder / "transformer")

@@ -47,6 +47,8 @@ def case_broadcast(rank, size):
         found = load_broadcast(recipe(format) if rank == 0 else Recipe("only on the first rank"), bucket_bytes=200_000)
         assert_same(found, expected(format))
     assert_same(load_broadcast(awkward() if rank == 0 else None), awkward())
+    stored = {name: t for path in Path("flux").glob("*.safetensors") for name, t in load_file(path).items()}
+    assert_same(load_broadcast("flux" if rank == 0 else None, bucket_bytes=500_000), stored)
 
 
 def case_broadcast_through_staging(rank, size):
