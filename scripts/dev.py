@@ -43,7 +43,7 @@ def python(*arguments: str | Path, cwd: Path | None = ROOT) -> int:
 
 
 def type_check() -> int:
-    mypy = ["-m", "mypy", "--config-file", ROOT / "pyproject.toml", "--cache-dir", HOME / "mypy"]
+    mypy: list[str | Path] = ["-m", "mypy", "--config-file", ROOT / "pyproject.toml", "--cache-dir", HOME / "mypy"]
     # mypy needs the package under its own name, whatever the checkout is called.
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("scripts", "benchmarks"):

@@ -80,7 +80,8 @@ def random_lora(
     shapes: Shapes, modules: Iterable[str], rank: int, seed: int, alpha: float | None = None, size: float = 0.1
 ) -> dict[str, torch.Tensor]:
     """kohya's spelling if there is an alpha, else lora_A and lora_B. `size` is the product's share of the weight."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors: dict[str, torch.Tensor] = {}
     for module in modules:
         rows, *rest = shapes[f"{module}.weight"]
         down = torch.randn(rank, *rest, generator=generator) * torch.Size(rest).numel() ** -0.5
