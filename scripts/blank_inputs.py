@@ -11,7 +11,6 @@ _TEXT_LAYERS = (
     "caption_projection.linear_1",
     "cap_embedder.1",
     "context_embedder",
-    "middle_block.1.transformer_blocks.0.attn2.to_k",
 )
 
 
@@ -28,7 +27,8 @@ class BlankInputs:
 
     def make(self, model: Any, side: int) -> tuple[Any, Any]:
         layers = dict(model.model.diffusion_model.named_modules())
-        width = next(layers[name].in_features for name in _TEXT_LAYERS if hasattr(layers.get(name), "in_features"))
+        candidates = (*_TEXT_LAYERS, *(name for name in layers if name.endswith("attn2.to_k")))
+        width = next(layers[name].in_features for name in candidates if hasattr(layers.get(name), "in_features"))
         pooled = getattr(layers.get("y_embedder.mlp.0"), "in_features", 1280 if "label_emb" in layers else 768)
         generator = torch.Generator().manual_seed(0)
         extras = {"pooled_output": torch.randn(1, pooled, generator=generator)}

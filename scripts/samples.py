@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_MOST_DRAWN = 1_048_583  # larger tensors repeat their values; a prime, so that no two rows are alike
 _TWO_STREAMS = {
     "in_channels": 16,
     "out_channels": 16,
@@ -62,7 +63,9 @@ def random_weights(shapes: Shapes, dtype: torch.dtype = torch.float32, seed: int
     """Values of a size that keeps activations in range: norms near one, and matrices scaled by their width."""
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, shape in shapes.items():
-        values = torch.randn(shape, generator=generator)
+        count = torch.Size(shape).numel()
+        drawn = torch.randn(min(count, _MOST_DRAWN), generator=generator)
+        values = drawn.repeat(-(-count // _MOST_DRAWN))[:count].view(shape)
         if len(shape) > 1 and name.endswith("weight"):
             values *= values[0].numel() ** -0.5
         else:

@@ -1,6 +1,5 @@
 """The pack in ComfyUI's own frontend. WEIGHTLIFT_SCREENSHOTS names a folder to keep the pictures in."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 import samples
 import torch
+from comfy_server import JobError
 from environment import ROOT
 
 from support import browser, files, served
@@ -149,11 +149,12 @@ def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):
         for node in graph.values():
             node["inputs"] |= {name: "wan" for name in node["inputs"] if name == "checkpoint"}
             node["inputs"] |= {name: "None" for name in node["inputs"] if name.startswith("loras.lora_")}
-        with (
-            pytest.raises(Exception, match=r"^(?:(?:clip|vae)_name: [^;]*(?:; |$))+$")
-            if "Bake" not in path.stem
-            else contextlib.nullcontext()
-        ):
+        if "Bake" in path.stem:
+            assert server.run(graph)["status"]["completed"]
+            continue
+        # The sample model has no text encoder or VAE, so these stop where they first need one.
+        lacking = "clip input is invalid" if "Flux" in path.stem else r"^(?:(?:clip|vae)_name: [^;]*(?:; |\n|$))+$"
+        with pytest.raises(JobError, match=lacking):
             server.run(graph)
 
 
