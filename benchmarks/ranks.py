@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from harness import Row, fresh, import_pack, timed, warm
 
-_RANKS, _REPEATS, _BLOCKS = 2, 3, 10
+_RANKS, _REPEATS, _BLOCKS = 2, 5, 10
 
 
 def on_ranks(source: str) -> dict[str, float] | None:

@@ -25,6 +25,8 @@ from .quant.fp8 import BY_DTYPE, round_into
 
 Rows = tuple[int, int]
 
+_WORTH_WARMING = 1 << 20
+
 
 @dataclass(frozen=True)
 class _Band:
@@ -64,7 +66,8 @@ class Pass:
         with ThreadPoolExecutor(1, "weightlift-read") as reader:
             for number, job in enumerate(jobs):
                 for ahead in jobs[number + bool(number) : number + 2]:
-                    reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
+                    if ahead.source.spec.nbytes >= _WORTH_WARMING:
+                        reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
                 yield self.run(job, rows(job))
                 meter.advance(job.source.spec.nbytes)
 

@@ -39,8 +39,7 @@ def store(
     if storage not in STORAGES:
         raise WeightliftError(f"'{storage}' is not a place for weights. Choose one of {', '.join(STORAGES)}.")
     facts: dict[str, Any] = {}
-    large = storage == "auto" and 4 * sum(spec.nbytes for spec in specs.values()) > memory.free_ram()
-    if not specs or not (large or storage == "disk"):
+    if not specs or not _to_disk(specs, storage):
         return Stored(dict(make(facts)), facts=facts)
     key = key_of(makings())
     if entry := cache.get(key):
@@ -48,19 +47,26 @@ def store(
     return Stored(cache.put(key, specs, make(facts), facts)[0], "on disk, in a new cache file", facts)
 
 
+def _to_disk(specs: Mapping[str, Spec], storage: str) -> bool:
+    nbytes = sum(spec.nbytes for spec in specs.values())
+    return storage == "disk" or (storage == "auto" and 4 * nbytes > memory.free_ram())
+
+
 def run_to(
     storage: str, jobs: Sequence[Job], cache: Cache, device: torch.device | str | None, progress: Progress | None
 ) -> Stored:
     """Run jobs into a storage; those that change nothing give views. The facts are signal-to-noise ratios."""
     work = [job for job in jobs if not job.is_view]
+    specs = output_specs(work)
 
     def make(decibels: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-        for result in Pass(device).run_in_lanes(work, progress):
+        frugal = _to_disk(specs, storage)  # then memory matters more than speed
+        for result in (Pass.run_all if frugal else Pass.run_in_lanes)(Pass(device), work, progress):
             if result.decibels is not None:
                 decibels[result.job.name] = result.decibels
             yield from result.tensors().items()
 
-    made = store(output_specs(work), make, lambda: [job.identity() for job in work], storage, cache)
+    made = store(specs, make, lambda: [job.identity() for job in work], storage, cache)
     views, meter = {}, Meter(progress, sum(job.spec.nbytes for job in jobs if job.is_view))
     for job in (job for job in jobs if job.is_view):
         views[job.name] = job.source.load()
