@@ -25,6 +25,8 @@ class Job:
     dtype: torch.dtype | None = None
     """For a weight that is not quantized; the source's if None."""
     fast_matmul: bool = False
+    exact_error: bool = False
+    """Whether the error is measured on every row, and not on a sample."""
 
     def __post_init__(self) -> None:
         if isinstance(self.source, QuantizedWeight):
@@ -67,7 +69,7 @@ class Job:
         return {name: Spec.of(t) for name, t in Result(self, self.spec.empty("meta"), scale).tensors().items()}
 
     def identity(self) -> object:
-        return self.name, self.source.identity(), self.edits, self.spec, self.options
+        return self.name, self.source.identity(), self.edits, self.spec, self.options, self.exact_error
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Result:
     data: torch.Tensor
     scale: torch.Tensor | None = None
     decibels: float | None = None
-    """The quantized weight's signal-to-noise ratio, from sampled rows."""
+    """The quantized weight's signal-to-noise ratio."""
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The result in ComfyUI's format: the weight, and its `weight_scale` and `comfy_quant` if it is quantized."""

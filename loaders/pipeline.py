@@ -128,7 +128,7 @@ class Pass:
             return Result(job, data)
 
         peak = self._agree(max(map(merged_peak, bands), default=0.0)) if format.per_tensor else 0.0
-        sample = ErrorSample(format, spec)
+        sample = ErrorSample(format, spec, job.exact_error)
 
         def encoded_scale(band: _Band) -> torch.Tensor:
             if not format.per_tensor:

@@ -13,6 +13,7 @@ from .checkpoint.mapping import Checkpoint, Source
 from .checkpoint.spec import Spec
 from .families.table import Layout
 from .job import Job, output_specs, plan_jobs
+from .lora.fused import through_fused
 from .lora.merge import Term
 from .lora.stack import Lora, Stack, plan_stack
 from .lora.target import Target
@@ -76,7 +77,8 @@ class Recipe:
             if not KeyFilter(self.include, self.exclude):
                 weights.check_complete()
             weights = weights.in_layout(self.layout) if self.layout else weights
-        stack = plan_stack(self._loras(), Target(weights.shapes), strict=self.strict, mmap=self.mmap)
+        stack = self._stack(weights)
+        fused = through_fused(weights, stack.model, lambda other: self._stack(other).model)
         keys = KeyFilter(self.include, self.exclude)
         tensors = {name: tensor for name, tensor in weights.tensors.items() if keys.keeps(name)}
         format = format_named(self.format) if self.format else None
@@ -88,9 +90,8 @@ class Recipe:
             if terms and name in (linear or ()) and is_quantized(tensor) and all(term.additive for term in terms):
                 plan.beside[name], terms = terms, []
             dtype = None if is_quantized(tensor) and name in (linear or ()) else self.dtype
-            plan.jobs.extend(
-                plan_jobs(name, tensor, terms, format if name in chosen.names else None, dtype, self.fast_matmul)
-            )
+            edits, wanted = fused.get(name, terms), format if name in chosen.names else None
+            plan.jobs.extend(plan_jobs(name, tensor, edits, wanted, dtype, self.fast_matmul))
         plan.notes.extend(job_notes(plan.jobs))
         return plan
 
@@ -119,6 +120,9 @@ class Recipe:
             "exclude": list(map(spelled, layers.exclude)),
             "fast_matmul": self.fast_matmul,
         }
+
+    def _stack(self, weights: Weights) -> Stack:
+        return plan_stack(self._loras(), Target(weights.shapes), strict=self.strict, mmap=self.mmap)
 
     def _loras(self) -> list[Lora]:
         given = [self.loras] if isinstance(self.loras, (str, os.PathLike)) else self.loras

@@ -11,6 +11,7 @@ from .grouping import Group, group_files, is_index, is_weights
 from .index import read_index
 
 PIPELINE_FILE = "model_index.json"
+TOKENIZER_JSON = "tokenizer/tokenizer.json"
 DENOISERS = ("transformer", "transformer_2", "unet")
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
 COMPANIONS = (*TEXT_ENCODERS, "vae")

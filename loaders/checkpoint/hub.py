@@ -1,19 +1,16 @@
 """Fetching one set from the Hugging Face Hub into its usual cache."""
 
-import inspect
-import io
 import os
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from .. import text
 from ..errors import WeightliftError
 from ..progress import Meter, Progress
-from .discover import COMPANIONS, DENOISERS, PIPELINE_FILE, ShardSet, choose, find_set
+from .discover import COMPANIONS, DENOISERS, PIPELINE_FILE, TEXT_ENCODERS, TOKENIZER_JSON, ShardSet, choose, find_set
 from .grouping import SAFETENSORS, group_files, is_index, is_weights
 from .index import read_index, stays_inside
 
@@ -72,6 +69,8 @@ class _Repository:
         return cls(repo_id, revision, {file.rfilename: file.size for file in info.siblings or ()})
 
     def download_set(self, subfolder: str, variant: str, progress: Progress | None, companions: bool) -> ShardSet:
+        from .download import size_of
+
         wanted = []
         if not subfolder and PIPELINE_FILE in self.sizes:
             denoisers = [name for name in DENOISERS if self._names(name)]
@@ -81,8 +80,9 @@ class _Repository:
             if companions:
                 present = [name for name in COMPANIONS if any(n.endswith(SAFETENSORS) for n in self._names(name))]
                 wanted = [PIPELINE_FILE, *(file for name in present for file in self._set(name, variant, strict=False))]
+                wanted += [TOKENIZER_JSON] * (TOKENIZER_JSON in self.sizes and TEXT_ENCODERS[0] in present)
         files = self._set(subfolder, variant, strict=True)
-        sizes = {name: self.sizes.get(name) or self._size(name) for name in (*files, *wanted)}
+        sizes = {name: self.sizes.get(name) or size_of(self.repo_id, name, self.revision) for name in (*files, *wanted)}
         meter = Meter(progress, sum(sizes.values()))
         paths = [self._download(name, size, meter) for name, size in sizes.items()]
         return find_set(paths[0])
@@ -109,42 +109,26 @@ class _Repository:
         files = (*group.files, *group.indexes, *(name for name in _CONFIGS if name in names))
         return [posixpath.join(folder, name) for name in files]
 
-    def _size(self, name: str) -> int:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        return get_hf_file_metadata(hf_hub_url(self.repo_id, name, revision=self.revision)).size or 0
-
     def _download(self, name: str, size: int = 0, meter: Meter | None = None) -> Path:
-        from huggingface_hub import hf_hub_download
-        from tqdm import tqdm
+        from .download import download
 
         counted = 0
 
-        def count(amount: int) -> None:
+        def count(here: int) -> None:
             nonlocal counted
-            amount = min(amount, size - counted)
-            counted += amount
             if meter:
-                meter.advance(amount)
+                meter.advance(max(here - counted, 0))
+            counted = max(here, counted)
 
-        class Bar(tqdm):  # type: ignore[type-arg]
-            def __init__(self, *_: Any, **options: Any) -> None:
-                super().__init__(total=options.get("total"), file=io.StringIO())
-
-            def update(self, n: float | None = 1) -> None:
-                count(int(n or 0))
-
-        takes_bar = "tqdm_class" in inspect.signature(hf_hub_download).parameters
-        options: dict[str, Any] = {"tqdm_class": Bar} if takes_bar else {}
-        path = hf_hub_download(self.repo_id, name, revision=self.revision, **options)
+        path = download(self.repo_id, name, self.revision, count if name.lower().endswith(SAFETENSORS) else None)
         count(size)
-        return Path(path)
+        return path
 
 
 def _from_cache(repo_id: str, subfolder: str, revision: str, variant: str) -> ShardSet:
-    from huggingface_hub import constants
+    from .download import cache_folder
 
-    repository = Path(constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
+    repository = cache_folder(repo_id)
     reference = repository / "refs" / (revision or "main")
     folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
     if not (folder / subfolder).is_dir():
@@ -185,6 +169,7 @@ def _explained(repo_id: str, revision: str) -> Iterator[None]:
             ) from None
         if isinstance(error, OSError) or type(error).__module__.startswith(("huggingface_hub", "http", "requests")):
             raise WeightliftError(
-                f"{repo_id}: the download failed ({text.printable(error)}). Try again; finished files are kept."
+                f"{repo_id}: the download failed ({text.printable(error)}). Try again; it goes "
+                "on from where it stopped."
             ) from None
         raise

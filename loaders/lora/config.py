@@ -11,6 +11,7 @@ from ..checkpoint.mapping import Checkpoint
 from ..errors import WeightliftError
 
 _METADATA_KEY = "lora_adapter_metadata"
+_SPLIT_QKV = re.compile(r'"split_qkv":\s*"True"')
 _PLAIN = re.compile(r"[\w.-]+")
 _MOST_REGEXES = 256
 _MOST_REPEATS = 3
@@ -68,6 +69,18 @@ class ScaleRules:
         self._who = f"{checkpoint.label}: its {_METADATA_KEY if stored else 'adapter_config.json'}"
         self._config = safe_json.parse_object(stored, self._who) if stored else checkpoint.config("adapter_config.json")
         self._rules: dict[str, ScaleRule] = {}
+        self._metadata = checkpoint.metadata
+
+    def joined_parts(self, module: str, rank: int | None, alpha: float | None) -> int:
+        """How many LoRAs kohya's `split_qkv` joined along the rank when it saved, leaving alpha as that of one."""
+        parts = 3 if module.endswith("_attn_qkv") else 4 if module.endswith("_linear1") else 1
+        if parts == 1 or not rank or not _SPLIT_QKV.search(self._metadata.get("ss_network_args", "")):
+            return 1
+        try:  # a file that was resized or corrected no longer fits its settings
+            trained = parts * int(self._metadata["ss_network_dim"]), float(self._metadata["ss_network_alpha"])
+        except (KeyError, ValueError):
+            return 1
+        return parts if trained == (rank, alpha) else 1
 
     def of(self, stem: str) -> ScaleRule:
         component = stem.partition(".")[0] + "."

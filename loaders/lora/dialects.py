@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 # (prefix, whose spelling it is, whether it is for a text encoder). The first that fits wins.
 _PREFIXES = (
     (r"lora_(?:prior_)?te[0-9]?_", "kohya", True),
     (r"text_encoder(?:s|_[0-9])?\.|te[0-9]?\.", "diffusers", True),
+    (r"lora_llama_|(?:clip_[lg]|t5|llama)\.", "OneTrainer", True),
     (r"lora_(?:prior_)?unet_+", "kohya", False),
     (r"lora_transformer_", "OneTrainer", False),
     (r"lycoris_", "LyCORIS", False),
@@ -41,7 +43,22 @@ _ENDINGS = (
 _ENDING = re.compile("(?:" + "|".join(f"({pattern})" for pattern, _ in _ENDINGS) + r")\Z")
 _LONGEST_ENDING = 120
 
-# Names from attention processors, and wrappers that were around the model while it trained.
+_DIFFSYNTH_FLUX = (
+    *(
+        (rf"^blocks\.([0-9]+)\.{theirs.format(letter)}$", rf"double_blocks.\1.{stream}_{ours}")
+        for letter, stream in (("a", "img"), ("b", "txt"))
+        for theirs, ours in (
+            (r"attn\.{}_to_qkv", "attn.qkv"),
+            (r"attn\.{}_to_out", "attn.proj"),
+            (r"ff_{}\.([02])", r"mlp.\2"),
+            (r"norm1_{}\.linear", "mod.lin"),
+        )
+    ),
+    (r"^(single_blocks\.[0-9]+)\.to_qkv_mlp$", r"\1.linear1"),
+    (r"^(single_blocks\.[0-9]+)\.proj_out$", r"\1.linear2"),
+    (r"^(single_blocks\.[0-9]+)\.norm\.linear$", r"\1.modulation.lin"),
+)
+# Trainers' own names for modules, and wrappers that were around the model while it trained.
 _RENAMES = tuple(
     (re.compile(pattern), name)
     for pattern, name in (
@@ -53,6 +70,11 @@ _RENAMES = tuple(
         (r"(single_blocks\.[0-9]+)\.processor\.proj$", r"\1.linear2"),
         (r"processor\.to_out$", "to_out.0"),
         (r"processor\.(?=to_)", ""),
+        (r"^(blocks_[0-9]+_(?:self|cross)_attn)_to_out_0$", r"\1_o"),  # ai-toolkit's LoKr for Wan
+        (r"(?<=mlp\.)fc0$", "fc1"),  # OneTrainer's HunyuanVideo
+        (r"^txt_in\.t_embedder\.linear_1$", "txt_in.t_embedder.mlp.0"),
+        (r"^txt_in\.t_embedder\.linear_2$", "txt_in.t_embedder.mlp.2"),
+        *_DIFFSYNTH_FLUX,
         (r"(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
     )
 )
@@ -83,9 +105,14 @@ def parse_key(name: str) -> Key | None:
         dialect = "DiffSynth"
     elif dialect == "ComfyUI" and re.match(r"\.lora_[AB]", ending[0]):
         dialect = "diffusion-pipe/ai-toolkit"
+    return Key(stem, _renamed(module), role, for_text, dialect)
+
+
+@lru_cache(maxsize=4096)  # a module's tensors, and the LoRAs of a stack, repeat its name
+def _renamed(module: str) -> str:
     for pattern, replacement in _RENAMES:
         module = pattern.sub(replacement, module)
-    return Key(stem, module, role, for_text, dialect)
+    return module
 
 
 def is_adapter_key(name: str) -> bool:

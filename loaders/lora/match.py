@@ -9,11 +9,13 @@ from .. import text
 from ..errors import WeightliftError
 from ..families.guess import guess_families
 from ..families.links import Link
-from .adapters import Adapter, DoRA
+from .adapters import Adapter
 from .blocks import BlockStrengths
 from .merge import Term
 from .parse import LoraFile, Module
 from .target import Target
+
+_Placed = list[tuple[str, Adapter, dict[str, list[Link]]]]
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Matched:
     terms: dict[str, list[Term]] = field(default_factory=lambda: defaultdict(list))
     matched: list[Module] = field(default_factory=list)
     unmatched: list[Module] = field(default_factory=list)
+    repeated: list[Module] = field(default_factory=list)
+    """Modules that the file also holds under another name."""
 
 
 def match_modules(
@@ -28,13 +32,16 @@ def match_modules(
 ) -> Matched:
     """The terms for each weight. A module that the model lacks is listed; one that does not fit is refused."""
     result, factors = Matched(), BlockStrengths(blocks, target.shapes, target.family, lora.label)
-    for module in modules:
-        placed = [(leaf, adapter, _place(module, leaf, target)) for leaf, adapter in module.changes]
-        if any(places for _, _, places in placed):
-            result.matched.append(module)
-        else:
+    placements = [(m, [(leaf, adapter, _place(m, leaf, target)) for leaf, adapter in m.changes]) for m in modules]
+    repeats = _repeats(lora, placements)
+    for module, placed in placements:
+        if module.stem in repeats:
+            result.repeated.append(module)
+            continue
+        if not any(places for _, _, places in placed):
             result.unmatched.append(module)
             continue
+        result.matched.append(module)
         for leaf, adapter, places in placed:
             if not places and any(bool(tensor.float().any()) for tensor in adapter.tensors()):
                 raise WeightliftError(
@@ -49,6 +56,36 @@ def match_modules(
     return result
 
 
+def _repeats(lora: LoraFile, placements: list[tuple[Module, _Placed]]) -> set[str]:
+    """Some files hold each change twice, fused and split, so as to load anywhere. The split one counts."""
+    claims = {
+        module.stem: [
+            ((name, adapter.kind), range(link.here_row, link.here_row + link.length))
+            for _, adapter, places in placed
+            for name, found in places.items()
+            for link in found
+        ]
+        for module, placed in placements
+    }
+    taken: dict[tuple[str, str], list[range]] = defaultdict(list)
+    repeats = set()
+    for stem in sorted(claims, key=lambda stem: (sum(len(rows) for _, rows in claims[stem]), -len(stem), stem)):
+        shared = sum(
+            len(range(max(a.start, b.start), min(a.stop, b.stop))) for at, a in claims[stem] for b in taken[at]
+        )
+        if not shared:
+            for at, rows in claims[stem]:
+                taken[at].append(rows)
+        elif shared == sum(len(rows) for _, rows in claims[stem]):
+            repeats.add(stem)
+        else:
+            raise WeightliftError(
+                f"{lora.label}: {text.printable(stem)} changes rows that another of its modules changes too, and it "
+                "is not clear which one counts. Export it again, with one name for each layer."
+            )
+    return repeats
+
+
 def _place(module: Module, leaf: str, target: Target) -> dict[str, list[Link]]:
     """The tensors that one change goes into, each with the rows that it takes."""
     suffix = ".modulation" if leaf == "modulation" else ""
@@ -61,11 +98,6 @@ def _place(module: Module, leaf: str, target: Target) -> dict[str, list[Link]]:
 
 def _check_fit(lora: LoraFile, module: Module, adapter: Adapter, places: dict[str, list[Link]], target: Target) -> None:
     rows = sum(link.length for found in places.values() for link in found)
-    if len(places) > 1 and isinstance(adapter, DoRA) and not adapter.by_row:
-        raise WeightliftError(
-            f"{lora.label}: {text.printable(module.stem)} is a DoRA over the columns of a fused weight, which this "
-            "model keeps split. Use it with the model in ComfyUI's or the original layout."
-        )
     for name, found in places.items():
         expected = (rows, *target.shapes[name][1:])
         widenable = module.may_widen or (target.family is not None and found[0].here in target.family.widenable)

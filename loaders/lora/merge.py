@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import torch
 
 from ..checkpoint.spec import Spec
+from ..errors import WeightliftError
 from .adapters import Adapter, DoRA, LowRank, Replacement
 
 # A band is small enough to stay in cache between the steps that work on it. Its size is fixed, so that
@@ -38,6 +39,15 @@ class Term:
         """Whether its change is the same whatever the weight, so that it can run beside the layer."""
         return not isinstance(self.adapter, (DoRA, Replacement))
 
+    @property
+    def by_column(self) -> bool:
+        return isinstance(self.adapter, DoRA) and not self.adapter.by_row
+
+    @property
+    def needs_siblings(self) -> bool:
+        """Whether its columns run through other weights as well as this one."""
+        return self.by_column and sum(length for _, _, length in self.spans) < self.adapter.shape[0]
+
     def magnitude(self) -> float:
         share = sum(length for _, _, length in self.spans) / max(self.adapter.shape[0], 1)
         return abs(self.strength) * self.adapter.norm() * math.sqrt(share)
@@ -45,7 +55,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Foreign:
-    """Someone else's change to a whole fp32 weight, such as a stock ComfyUI patch."""
+    """Any other change to a whole fp32 weight, such as a stock ComfyUI patch."""
 
     apply: Callable[[torch.Tensor], torch.Tensor]
     identity: object
@@ -73,8 +83,7 @@ def band_rows(spec: Spec, device: torch.device) -> int:
 
 def needs_whole(shape: tuple[int, ...], edits: Sequence[Edit]) -> bool:
     """Whether any edit must see all rows at once."""
-    by_column = any(isinstance(e, Foreign) or (isinstance(e.adapter, DoRA) and not e.adapter.by_row) for e in edits)
-    return by_column or edited_shape(shape, edits) != shape
+    return any(isinstance(edit, Foreign) or edit.by_column for edit in edits) or edited_shape(shape, edits) != shape
 
 
 class Merge:
@@ -82,7 +91,7 @@ class Merge:
 
     def __init__(self, terms: Sequence[Term], device: torch.device) -> None:
         self._steps: list[Callable[[torch.Tensor, int], None]] = []
-        ready = [Term(term.adapter.widened(device), term.strength, term.spans) for term in terms]
+        ready = [replace(term, adapter=term.adapter.widened(device)) for term in terms]
         for (plain, _), run in groupby(ready, key=lambda term: (isinstance(term.adapter, LowRank), term.columns)):
             alike = list(run)
             self._steps += [_Joined(alike)] if plain else [_single(term) for term in alike]
@@ -152,10 +161,15 @@ class _Joined:
 
 def _single(term: Term) -> Callable[[torch.Tensor, int], None]:
     adapter = term.adapter
+    if term.needs_siblings:
+        raise WeightliftError(
+            f"{term.who} has a DoRA over the columns of a fused weight, which this model keeps split. "
+            "Merge it with `weightlift bake`."
+        )
 
     def apply(band: torch.Tensor, first_row: int) -> None:
         parts = sorted(_overlaps(term.spans, band[:, : term.columns], first_row), key=lambda part: part[0])
-        if isinstance(adapter, DoRA) and not adapter.by_row:
+        if isinstance(adapter, DoRA) and term.by_column:
             trained = adapter.trained(torch.cat([rows for _, rows in parts]), 0)
             for start, rows in parts:
                 rows.lerp_(trained[start : start + len(rows)], term.strength)

@@ -27,6 +27,7 @@ class Module:
     for_text: bool
     changes: list[tuple[str, Adapter]]
     may_widen: bool = False
+    split_qkv: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class LoraFile:
     @property
     def ranks(self) -> list[int]:
         return sorted({adapter.rank for module in self.modules for _, adapter in module.changes if adapter.rank})
+
+    @property
+    def split_qkv(self) -> bool:
+        return any(module.split_qkv for module in self.modules)
 
     @property
     def description(self) -> str:
@@ -90,7 +95,7 @@ def parse_lora(checkpoint: Checkpoint) -> LoraFile:
 
 
 def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label: str) -> Module:
-    rule = rules.of(key.stem)
+    rule, parts = rules.of(key.stem), [1]
 
     def number(role: str) -> float | None:
         if role not in tensors:
@@ -107,13 +112,14 @@ def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label
         # Trainers read an alpha of zero as "the rank", and write any number at all where there is no rank.
         alpha = (number("alpha") or None) if rank else None
         scalar = number("scalar")
-        return rule.scale(key.module, rank, alpha) * (1.0 if scalar is None else scalar)
+        parts.append(rules.joined_parts(key.module, rank, alpha))
+        return rule.scale(key.module, rank, alpha) * parts[-1] * (1.0 if scalar is None else scalar)
 
     try:
         changes = adapters.build(tensors, scale, rule.transposed)
     except MalformedError as error:
         raise WeightliftError(f"{label}: {text.printable(key.stem)} {error}. Download or export it again.") from None
-    return Module(key.stem, key.module, key.for_text, changes, may_widen="reshape_weight" in tensors)
+    return Module(key.stem, key.module, key.for_text, changes, "reshape_weight" in tensors, max(parts) > 1)
 
 
 def _has_unsupported(checkpoint: Checkpoint) -> bool:

@@ -122,6 +122,10 @@ def _coverage(
             else "not applied: there is no CLIP to take them"
         )
         notes.append(f"{_are(len(theirs.unmatched), 'text-encoder layer')} {why}")
+    if repeated := [module.name for module in (*ours.repeated, *theirs.repeated)]:
+        notes.append(f"{_are(len(repeated), 'layer')} in the file twice, and applied once ({text.some(repeated, 1)})")
+    if file.split_qkv:
+        notes.append("trained with split_qkv: its fused layers get their trained strength, which alpha understates")
     if file.strays:
         notes.append(f"{_are(len(file.strays), 'tensor')} no part of an adapter ({text.some(file.strays, 2)})")
     if not ours.terms and not theirs.terms:

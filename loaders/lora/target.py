@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ..families import detect
 from ..families.convert import module_shapes
@@ -12,6 +13,15 @@ from ..families.table import LAYOUTS, split_leaf
 from .dialects import parse_key
 
 _XLABS_PARTS = 3
+# What diffusers' `fuse_projections` makes of an attention's layers.
+_FUSIONS = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+_ENCODER = re.compile(r"lora_te([0-9]?)_|text_encoder(?:_([0-9]))?\.|te([0-9]?)\.|(?:lora_)?(clip_[lg]|t5|llama)[._]")
+_ENCODER_NUMBERS = {"clip_l": "1", "clip_g": "2", "t5": "321"}
 
 
 class Target:
@@ -42,12 +52,46 @@ class Target:
         """The rows that a LoRA's module stands for; `here` is the model's side of each link."""
         flat = flatten(module)
         ours = self._exact.get(module) or self._flat.get(flat) or self._exact.get(stem)
-        return ours or self._stems.get(stem) or self._aliased.get(flat) or self._stems.get(_text_stem(stem, flat))
+        theirs = ours or self._stems.get(stem) or self._aliased.get(flat)
+        return theirs or self._fused(flat) or self._part(module) or self._in_encoder(stem, flat)
 
     def tensor_name(self, module: str, leaf: str) -> str | None:
         """The name of a module's `weight` or `bias`, if it has one."""
         name = self._weights.get(module) if leaf == "weight" else f"{module}.{leaf}"
         return name if name in self.shapes else None
+
+    def _fused(self, flat: str) -> list[Link] | None:
+        """Layers that the trainer had fused, and that no layout does."""
+        fusion = next((name for name in _FUSIONS if flat.endswith(f"_{name}")), "")
+        stacked: list[Link] = []
+        for part in _FUSIONS.get(fusion, ()):
+            name, above = flat.removesuffix(fusion) + part, sum(link.length for link in stacked)
+            if not (found := self._flat.get(name) or self._aliased.get(name)):
+                return None
+            stacked += [replace(link, there_row=above + link.there_row) for link in found]
+        return stacked or None
+
+    def _part(self, module: str) -> list[Link] | None:
+        """OneTrainer numbers the parts of a fused weight, as in `qkv.0`."""
+        whole, _, number = module.rpartition(".")
+        family = self.family if number in ("0", "1", "2", "3") else None
+        matches = (family.find(whole, layout) for layout in LAYOUTS) if family else ()
+        parts = next((match.names("diffusers") for match in matches if match), [])
+        return self._exact.get(parts[int(number)]) if len(parts) > 1 and len(parts) > int(number) else None
+
+    def _in_encoder(self, stem: str, flat: str) -> list[Link] | None:
+        """A text encoder's module by kohya's spelling, which ComfyUI has for most encoders, whatever the dialect."""
+        found = _ENCODER.match(stem)
+        if found is None:
+            return None
+        given = next(filter(None, found.groups()), "1")
+        if given in ("1", "llama") and flat.startswith(("layers_", "model_layers_")):
+            return self._flat.get(f"llama_transformer_model_{flat.removeprefix('model_')}")
+        # HunyuanVideo's CLIP is the second encoder to its trainers, and the first to ComfyUI.
+        after_llama = given == "2" and "llama.transformer.model.embed_tokens" in self._modules
+        numbers = "21" if after_llama else _ENCODER_NUMBERS.get(given, given)
+        names = (f"lora_te{number}_{'text_model_' * flat.startswith('encoder_layers_')}{flat}" for number in numbers)
+        return next(filter(None, map(self._stems.get, names)), None)
 
     def _attention_rows(self) -> dict[str, list[Link]]:
         """XLabs trains only the q, k and v rows of `linear1`."""
@@ -58,13 +102,6 @@ class Target:
                 whole = [Link(parts[0].here, 0, name, 0, _XLABS_PARTS * width)]
                 found[f"{name}.qkv"] = sorted(parts, key=lambda p: p.there_row)[:_XLABS_PARTS] if parts[1:] else whole
         return found
-
-
-def _text_stem(stem: str, flat: str) -> str:
-    """A text encoder's module in kohya's spelling, which ComfyUI has for every encoder, whatever the dialect."""
-    found = re.match(r"lora_te([0-9]?)_|text_encoder(?:_([0-9]))?\.|te([0-9]?)\.", stem)
-    number = next(filter(None, found.groups()), "1") if found else ""
-    return f"lora_te{number}_{'text_model_' * flat.startswith('encoder_layers_')}{flat}" if found else ""
 
 
 def _grouped(found: Iterable[Link]) -> dict[str, list[Link]]:

@@ -14,10 +14,11 @@ EXACT_DECIBELS = 150.0
 
 
 class ErrorSample:
-    def __init__(self, format: Format, spec: Spec) -> None:
+    def __init__(self, format: Format, spec: Spec, every_row: bool) -> None:
         self._format = format
-        self._stride = max(spec.rows // _SAMPLED_ROWS, 1)
+        self._stride = 1 if every_row else max(spec.rows // _SAMPLED_ROWS, 1)
         self._bands: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._signal = self._noise = 0.0
 
     def take(self, band: torch.Tensor) -> torch.Tensor:
         """A band's sampled rows, before encoding spoils them."""
@@ -26,17 +27,25 @@ class ErrorSample:
     def add(self, exact: torch.Tensor, encoded: torch.Tensor, scale: torch.Tensor) -> None:
         rows = slice(None, None, self._stride)
         self._bands.append((exact, encoded[rows].view(torch.uint8), scale[rows] if scale.ndim else scale))
+        if self._stride == 1:
+            self._measure()
 
     @property
-    def decibels(self) -> float | None:
+    def decibels(self) -> float:
         """The signal-to-noise ratio of the sampled rows."""
+        self._measure()
+        ratio = self._signal / self._noise if self._signal and self._noise else math.inf
+        return min(20 * math.log10(ratio), EXACT_DECIBELS)
+
+    def _measure(self) -> None:
         if not self._bands:
-            return None
+            return
         before, after, scales = zip(*self._bands, strict=True)
         exact, rounded = torch.cat(before), torch.cat(after).view(self._format.dtype).float()
         self._format.rescale(rounded, scales[0] if self._format.per_tensor else torch.cat(scales))
-        signal, noise = float(exact.norm()), float(rounded.sub_(exact).norm())
-        return min(20 * math.log10(signal / noise), EXACT_DECIBELS) if signal and noise else EXACT_DECIBELS
+        self._signal = math.hypot(self._signal, float(exact.norm()))
+        self._noise = math.hypot(self._noise, float(rounded.sub_(exact).norm()))
+        self._bands.clear()
 
 
 def percent(decibels: float) -> float:
@@ -50,6 +59,6 @@ def error_lines(decibels: Mapping[str, float]) -> list[str]:
     mean = sum(decibels.values()) / len(decibels)
     worst = sorted(decibels, key=decibels.__getitem__)[:3]
     return [
-        f"error {percent(mean):.2f}% on average ({mean:.1f} dB, from sampled rows); the worst layers:",
+        f"error {percent(mean):.2f}% on average ({mean:.1f} dB); the worst layers:",
         *(f"  {percent(decibels[name]):.2f}%  {decibels[name]:.1f} dB  {text.printable(name)}" for name in worst),
     ]

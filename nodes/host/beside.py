@@ -6,13 +6,12 @@ from functools import cache
 from typing import Any
 
 import comfy.patcher_extension
-import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...loaders.lora.merge import Term
 from ...loaders.lora.runtime import Beside
 from .derive import OUR_INJECTION, derive, recast
-from .layers import int8_layers
+from .layers import int8_layers, multiply_exactly
 from .patches import StackAdapter
 from .tree import INJECTED
 
@@ -30,11 +29,7 @@ def add_beside(clone: Any, terms: Mapping[str, Sequence[Term]]) -> Any:
     earlier = beside_terms(patcher)
     patcher.set_attachments(_TERMS, earlier | {key: [*earlier.get(key, []), *own] for key, own in terms.items()})
     patcher.set_injections(OUR_INJECTION, [comfy.patcher_extension.PatcherInjection(_inject, _eject)])
-    for path in int8_layers(patcher.model):
-        # The noise of rounded activations would bury a weak LoRA. Any wrapper makes the host multiply exactly.
-        exact = getattr(patcher.model.get_submodule(path), "_full_precision_mm_config", False)
-        if exact and f"{path}.weight" not in patcher.weight_wrapper_patches:
-            patcher.add_weight_wrapper(f"{path}.weight", torch.Tensor.contiguous)
+    multiply_exactly(patcher)  # the noise of rounded activations would bury a weak LoRA
     patcher.patches_uuid, patcher.size = uuid.uuid4(), 0
     return patcher
 

@@ -21,8 +21,9 @@ from ...loaders.weights import Weights
 from . import session, views
 from .alignment import align_at_use
 from .derive import allow_deep_clones
-from .detect import Detected, detect_diffusers, detect_native
+from .detect import Detected, asking, detect_diffusers, detect_native
 from .fill import check_unused, fill
+from .layers import multiply_exactly
 
 WIDENED = "weightlift_widened"
 """An attachment: how many of the model's layers were quantized in its files."""
@@ -59,7 +60,7 @@ def build_model(weights: Weights, dtype: torch.dtype | None, progress: Progress)
     markers = {name: tensor.load() for name, tensor in weights.others.items() if tensor.spec.nbytes <= 64}
     with _Unallocated():
         prefixed = {weights.prefix + name: tensor for name, tensor in detected.tensors.items()}
-        model = detected.config.get_model(prefixed | markers, weights.prefix)
+        model = asking(weights.label, detected.config.get_model, prefixed | markers, weights.prefix)
     given = detected.config.process_unet_state_dict(detected.tensors)
     unused = detected.unused + fill(model.diffusion_model, given, stored, compute, weights.label)
     check_unused(unused, model.diffusion_model, weights)
@@ -68,6 +69,7 @@ def build_model(weights: Weights, dtype: torch.dtype | None, progress: Progress)
         align_at_use(model.diffusion_model, compute)
     patcher = comfy.model_patcher.CoreModelPatcher(model, device, comfy.model_management.unet_offload_device())
     allow_deep_clones(patcher)
+    multiply_exactly(patcher)
     patcher.set_attachments(WIDENED, sum(is_rescaled(job.source) for job in jobs))
     copied = sum(job.spec.nbytes for job in jobs if not job.is_view)
     how = "views of the files" if session.use_mmap() else "read into RAM"

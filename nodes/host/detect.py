@@ -28,7 +28,7 @@ def detect_native(tensors: dict[str, torch.Tensor], metadata: dict[str, str], la
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
     inner = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     for candidate in filter(None, (inner, tensors)):
-        if config := _asking(label, comfy.model_detection.model_config_from_unet, candidate, "", metadata=metadata):
+        if config := asking(label, comfy.model_detection.model_config_from_unet, candidate, "", metadata=metadata):
             return Detected(config, dict(candidate))
     return None
 
@@ -37,10 +37,10 @@ def detect_diffusers(tensors: dict[str, torch.Tensor], label: str) -> Detected:
     """The model, through the host's maps of diffusers' names."""
     _check_fused_parts(tensors, label)
     rest = dict(tensors)
-    converted = _asking(label, comfy.model_detection.convert_diffusers_mmdit, rest, "")
+    converted = asking(label, comfy.model_detection.convert_diffusers_mmdit, rest, "")
     if converted is not None:
-        config = _asking(label, comfy.model_detection.model_config_from_unet, converted, "")
-    elif config := _asking(label, comfy.model_detection.model_config_from_diffusers_unet, rest):
+        config = asking(label, comfy.model_detection.model_config_from_unet, converted, "")
+    elif config := asking(label, comfy.model_detection.model_config_from_diffusers_unet, rest):
         names = comfy.utils.unet_to_diffusers(config.unet_config)
         converted = {names[name]: rest.pop(name) for name in list(rest) if name in names}
     if not config:
@@ -53,13 +53,13 @@ def detect_diffusers(tensors: dict[str, torch.Tensor], label: str) -> Detected:
     return Detected(config, converted, list(rest))
 
 
-def _asking(label: str, question: Any, *arguments: Any, **options: Any) -> Any:
-    """The host's detection takes a whole model for granted, and trips over one that is not."""
+def asking(label: str, question: Any, *arguments: Any, **options: Any) -> Any:
+    """The host takes a whole model for granted, and trips over one that is not."""
     try:
         return question(*arguments, **options)
     except KeyError as error:
         raise missing_error(label, [str(error.args[0])]) from None
-    except (IndexError, ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
+    except (IndexError, ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError, AssertionError) as error:
         raise WeightliftError(
             f"{label} has shapes or settings that ComfyUI cannot make sense of ({text.printable(error)}). "
             "Download it again, or update ComfyUI."

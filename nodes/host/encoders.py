@@ -12,6 +12,7 @@ from ...loaders import text
 from ...loaders.checkpoint.mapping import Checkpoint
 from ...loaders.errors import WeightliftError
 from ...loaders.families.companions import text_encoder_names, vae_names
+from ...loaders.families.tokenizer import sentencepiece_model
 from ...loaders.job import plan_jobs
 from ...loaders.progress import Progress
 from ...loaders.weights import Weights, missing_error
@@ -23,7 +24,6 @@ from .ledger import Ledger
 # Parameters that many encoders' files lack, and that encoding does not need.
 _OPTIONAL = re.compile(r"logit_scale|text_projection\.weight|lm_head")
 _REMEDY = "Check its type, or use the file that is published for ComfyUI."
-_TOKENIZERS = ("spiece.model", "../tokenizer/spiece.model", "../tokenizer/tokenizer.model")
 
 
 class UnknownPartError(WeightliftError):
@@ -72,11 +72,10 @@ def _encoder_tensors(checkpoint: Checkpoint, dynamic: bool, progress: Progress) 
     jobs = [job for name, tensor in weights.tensors.items() for job in plan_jobs(names[name], tensor)]
     tensors = read_tensors(jobs, weights, dynamic, progress)
     # ComfyUI's own files carry the SentencePiece model as a tensor; a pipeline keeps it beside the encoder.
-    assert checkpoint.shard_set is not None
-    places = _TOKENIZERS if checkpoint.shard_set.pipeline else _TOKENIZERS[:1]
-    tokenizer = next((path for place in places if (path := checkpoint.shard_set.folder / place).is_file()), None)
-    if tokenizer and tokenizer.stat().st_size and "spiece_model" not in tensors:
-        tensors["spiece_model"] = torch.frombuffer(bytearray(tokenizer.read_bytes()), dtype=torch.uint8)
+    found = checkpoint.shard_set
+    assert found is not None
+    if "spiece_model" not in tensors and (model := sentencepiece_model(found.folder, found.pipeline)):
+        tensors["spiece_model"] = torch.frombuffer(bytearray(model), dtype=torch.uint8)
     return tensors
 
 

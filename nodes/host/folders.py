@@ -76,7 +76,7 @@ def fingerprint(names: Sequence[object], kinds: Sequence[str]) -> str:
 
 
 def watched(found: ShardSet) -> list[Path]:
-    parts = [found.pipeline / name for name in COMPANIONS] if found.pipeline else []
+    parts = [found.pipeline / name for name in (*COMPANIONS, "tokenizer")] if found.pipeline else []
     return [*found.watched, *(path for part in parts if part.is_dir() for path in sorted(part.iterdir()))]
 
 

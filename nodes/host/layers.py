@@ -34,8 +34,15 @@ def is_quantized(weight: torch.Tensor) -> bool:
 
 
 def int8_layers(model: nn.Module) -> list[str]:
-    """The layers for which the host rounds activations whatever their options say, unless a weight wrapper is on."""
     return [path for path, module in model.named_modules() if getattr(module, "quant_format", None) == INT8.host_name]
+
+
+def multiply_exactly(patcher: Any) -> None:
+    """The host rounds the inputs of int8 layers whatever their options say, unless a weight wrapper is on."""
+    for path in int8_layers(patcher.model):
+        exact = getattr(patcher.model.get_submodule(path), "_full_precision_mm_config", False)
+        if exact and f"{path}.weight" not in patcher.weight_wrapper_patches:
+            patcher.add_weight_wrapper(f"{path}.weight", torch.Tensor.contiguous)
 
 
 def owned(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:

@@ -1,5 +1,6 @@
 """Following tensors through the host's own loaders, to adopt them and to see which parameters got none."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from . import layers
+
+# Other buffers are tables that the model computes for itself, and that files may lack.
+_STATISTICS = re.compile(r"\.(?:(?:std|mean)-of-means|running_(?:mean|var)|layer_scalar)$")
 
 
 class Ledger(TorchFunctionMode):
@@ -33,8 +37,10 @@ class Ledger(TorchFunctionMode):
         return result
 
     def unfilled(self, model: nn.Module) -> list[str]:
-        """The model's parameters that came from none of the sources."""
-        untouched = [key for key, tensor in model.named_parameters() if _is_plain(tensor) and not self._knows(tensor)]
+        """The model's parameters and learnt statistics that came from none of the sources."""
+        learnt = [(key, tensor) for key, _, _, tensor in layers.owned(model) if _STATISTICS.search(key)]
+        needed = dict([*model.named_parameters(), *learnt])
+        untouched = [key for key, tensor in needed.items() if _is_plain(tensor) and not self._knows(tensor)]
         return untouched + [
             f"{path}.weight" for path, module in model.named_modules() if layers.unbuilt(module, torch.float32)
         ]

@@ -52,7 +52,8 @@ def quantize(
         pending = [] if is_quantized(tensor) else derived.patches.pop(layers.PREFIX + name, [])
         if pending or name in chosen.names:
             edits = edits_of(layers.PREFIX + name, pending, tensor.spec.shape)
-            jobs.append(Job(name, tensor, edits, format if name in chosen.names else None, None, fast_matmul))
+            wanted = format if name in chosen.names else None
+            jobs.append(Job(name, tensor, edits, wanted, None, fast_matmul, exact_error=max_error > 0))
 
     device = session.work_device(max((job.spec.rows * job.spec.columns for job in jobs), default=0))
     stored = run_to(storage, jobs, session.cache(), device, session.progress_bar())
@@ -60,6 +61,7 @@ def quantize(
     again = [replace(job, format=None) for job in jobs if job.name in kept]
     made = stored.tensors | run_to(storage, again, session.cache(), device, session.progress_bar()).tensors
     _install(derived, made, [job.name for job in jobs], chosen.names - kept)
+    layers.multiply_exactly(derived)
     derived.size = 0
     if chosen.names - kept:
         derived.set_attachments(FORMAT, format.name)
@@ -76,8 +78,6 @@ def quantize(
         )
     if patcher.attachments.get(WIDENED):
         lines.append("the files were already quantized and were widened to load, so this is their second rounding")
-    if not fast_matmul and layers.int8_layers(model):
-        lines.append("ComfyUI multiplies int8 layers in int8, so it rounds their inputs too")
     if fast_matmul and not session.has_fast_matmul(format.host_name, patcher.load_device):
         lines.append(f"fast_matmul: this device has no {format.name} hardware, so it gives no speed-up here")
     return Quantized(derived, decibels, lines + error_lines(decibels))

@@ -70,6 +70,26 @@ def test_a_cancelled_download_resumes_and_then_works_offline(site):
         Checkpoint("owner/other")
 
 
+@pytest.mark.parametrize("case", ["links", "no links", "damaged"])
+def test_a_download_goes_on_from_inside_a_file(site, tmp_path, monkeypatch, case):
+    from huggingface_hub import constants, file_download
+
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10_000)
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: case != "no links")
+    with pytest.raises(ZeroDivisionError):
+        Checkpoint("owner/model", progress=lambda done, _: 1 / (done < 30_000))
+    (partial,) = tmp_path.glob("hub/*/blobs/*.incomplete")
+    if case == "damaged":
+        partial.write_bytes(bytes(30_000))
+        with refused("owner/model", samples.shard_name(1, 3), "damaged"):
+            Checkpoint("owner/model")
+    found = Checkpoint("owner/model")
+    assert_same(found, WEIGHTS)
+    assert [start for start in site.starts if start] == [30_000]
+    stored = sum(path.stat().st_size for path in tmp_path.glob("hub/**/*") if path.is_file() and not path.is_symlink())
+    assert stored < 1.1 * found.nbytes
+
+
 @pytest.mark.parametrize(
     ("repo", "options", "parts"),
     [

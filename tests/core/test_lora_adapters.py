@@ -10,6 +10,7 @@ from torch import nn
 
 from support import answers, diffusers_models, files
 from support.answers import assert_close, refused
+from support.toy import trained
 from weightlift import Recipe
 
 
@@ -22,14 +23,6 @@ def convolutions():
         "cube": nn.Conv3d(24, 32, (1, 2, 2)),
     }
     return nn.ModuleDict(layers).requires_grad_(False)
-
-
-def shaken(module):
-    torch.manual_seed(1)
-    for parameter in module.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return module
 
 
 def baked(weights, *loras, **options):
@@ -61,7 +54,7 @@ def test_lycoris_files_give_lycoris_output(tmp_path, kind):
     options = {"linear_dim": 2, "linear_alpha": 3, "conv_dim": 2, "conv_alpha": 1} | LYCORIS[kind]
     network = create_lycoris(model, 1.0, **options)
     network.apply_to()
-    shaken(network).eval().save_weights(str(tmp_path / "lycoris.safetensors"), torch.float32, {})
+    trained(network).eval().save_weights(str(tmp_path / "lycoris.safetensors"), torch.float32, {})
     assert Recipe(base, [tmp_path / "lycoris.safetensors"]).plan().stack.coverage[0].matched == 4
     plain.load_state_dict(baked(base, tmp_path / "lycoris.safetensors"))
     for name, shape in (
@@ -87,7 +80,7 @@ def test_lycoris_files_give_lycoris_output(tmp_path, kind):
 )
 def test_peft_files_merge_as_peft_does(tmp_path, config):
     base = convolutions().state_dict()
-    model = shaken(peft.get_peft_model(convolutions(), config))
+    model = trained(peft.get_peft_model(convolutions(), config))
     model.save_pretrained(tmp_path)
     assert_close(baked(base, tmp_path), model.merge_and_unload().state_dict())
 
@@ -97,7 +90,7 @@ def test_peft_embeddings_and_transposed_layers(tmp_path):
 
     model = nn.ModuleDict({"table": nn.Embedding(9, 6), "turned": Conv1D(6, 6)})
     base = copy.deepcopy(model.state_dict())
-    wrapped = shaken(
+    wrapped = trained(
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["table", "turned"], fan_in_fan_out=True))
     )
     wrapped.save_pretrained(tmp_path)
@@ -177,6 +170,70 @@ def test_xlabs_and_swapped_halves(flux, layout):
     assert_close(baked(found, layout="diffusers"), expected)
 
 
+DOUBLE, SINGLE = "transformer_blocks.1.", "single_transformer_blocks.1."
+QKV, ADDED = [f"attn.to_{x}" for x in "qkv"], [f"attn.add_{x}_proj" for x in "qkv"]
+
+
+@pytest.mark.parametrize("layout", ["diffusers", "comfy"])
+@pytest.mark.parametrize(
+    ("family", "stem", "block", "parts"),
+    [
+        ("flux", "transformer.transformer_blocks.1.attn.to_qkv", DOUBLE, QKV),
+        ("flux", "lycoris_transformer_blocks_1_attn_to_added_qkv", DOUBLE, ADDED),
+        ("flux", "transformer.single_transformer_blocks.1.attn.to_qkv", SINGLE, QKV),
+        ("wan", "transformer.blocks.1.attn2.to_kv", "blocks.1.", ["attn2.to_k", "attn2.to_v"]),
+        ("wan", "lycoris_blocks_1_cross_attn_to_out_0", "blocks.1.", ["attn2.to_out.0"]),
+        ("flux", "transformer.double_blocks.1.txt_attn.qkv.1", DOUBLE, ["attn.add_k_proj"]),
+        ("flux", "transformer.single_blocks.1.linear1.3", SINGLE, ["proj_mlp"]),
+        ("hunyuanvideo", "transformer.double_blocks.1.img_attn_qkv.2", DOUBLE, ["attn.to_v"]),
+        ("hunyuanvideo", "transformer.double_blocks.1.img_mlp.fc0", DOUBLE, ["ff.net.0.proj"]),
+        ("flux", "blocks.1.attn.b_to_qkv", DOUBLE, ADDED),
+        ("flux", "blocks.1.attn.a_to_out", DOUBLE, ["attn.to_out.0"]),
+        ("flux", "blocks.1.ff_b.2", DOUBLE, ["ff_context.net.2"]),
+        ("flux", "blocks.1.norm1_a.linear", DOUBLE, ["norm1.linear"]),
+        ("flux", "single_blocks.1.to_qkv_mlp", SINGLE, [*QKV, "proj_mlp"]),
+        ("flux", "single_blocks.1.proj_out", SINGLE, ["proj_out"]),
+        ("flux", "single_blocks.1.norm.linear", SINGLE, ["norm.linear"]),
+    ],
+)
+def test_trainers_own_names_for_layers(layout, family, stem, block, parts):
+    base, names = diffusers_models.build(family).state_dict(), [f"{block}{part}.weight" for part in parts]
+    sizes = [len(base[name]) for name in names]
+    lora, change = pair(stem, sum(sizes), base[names[0]].shape[1])
+    expected = base | {name: base[name] + rows for name, rows in zip(names, change.split(sizes), strict=True)}
+    assert_close(baked(baked(baked(base, layout=layout), lora), layout="diffusers"), expected)
+
+
+@pytest.mark.parametrize("layout", ["diffusers", "comfy"])
+def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout):
+    base, (fused, change) = baked(flux, layout=layout), pair("double_blocks.1.img_attn.qkv", 384)
+    down, up = fused.values()
+    split = {f"{DOUBLE}{part}.lora_A.weight": down for part in QKV}
+    split |= {f"{DOUBLE}{part}.lora_B.weight": rows for part, rows in zip(QKV, up.chunk(3), strict=True)}
+    names = [f"{DOUBLE}{part}.weight" for part in QKV]
+    expected = flux | {name: flux[name] + rows for name, rows in zip(names, change.chunk(3), strict=True)}
+    assert_close(baked(baked(base, fused | split), layout="diffusers"), expected)
+    assert "1 layer is in the file twice" in Recipe(base, [fused | split]).plan().lines()[2]
+    with refused("img_attn.qkv", "not clear which one counts"):
+        baked(base, fused | {name: tensor for name, tensor in split.items() if "to_q" in name})
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"), [({}, 1), ({"ss_network_alpha": "3.0"}, 1 / 3), ({"ss_network_args": "{}"}, 1 / 3)]
+)
+def test_kohyas_split_qkv_has_the_strength_that_it_was_trained_with(tmp_path, flux, settings, share):
+    parts, stem = [pair("x", 128, seed=seed) for seed in range(3)], "lora_unet_double_blocks_1_img_attn_qkv"
+    lora = {
+        f"{stem}.lora_down.weight": torch.cat([tensors["x.lora_A.weight"] for tensors, _ in parts]),
+        f"{stem}.lora_up.weight": torch.block_diag(*(tensors["x.lora_B.weight"] for tensors, _ in parts)),
+        f"{stem}.alpha": torch.tensor(1.0),
+    }
+    metadata = {"ss_network_args": '{"split_qkv": "True"}', "ss_network_dim": "2", "ss_network_alpha": "1.0"}
+    names = [f"{DOUBLE}{part}.weight" for part in QKV]
+    expected = flux | {name: flux[name] + share * change / 2 for name, (_, change) in zip(names, parts, strict=True)}
+    assert_close(baked(flux, files.save(tmp_path / "split.safetensors", lora, metadata | settings)), expected)
+
+
 def test_dora_on_a_part_of_a_fused_weight_uses_only_that_parts_rows(flux):
     stem = "transformer_blocks.0.attn.to_v"
     for magnitude, axis in ((torch.rand(128, 1) + 1, 1), (torch.rand(1, 128) + 1, 0)):
@@ -187,6 +244,20 @@ def test_dora_on_a_part_of_a_fused_weight_uses_only_that_parts_rows(flux):
             baked(found, layout="diffusers"),
             flux | {f"{stem}.weight": moved * magnitude / moved.norm(dim=axis, keepdim=True)},
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_column_dora_of_a_fused_weight_on_split_weights_takes_its_lengths_from_all_parts(flux, dtype):
+    names = [f"single_transformer_blocks.1.{x}.weight" for x in ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")]
+    base, magnitude = {name: tensor.to(dtype) for name, tensor in flux.items()}, torch.rand(1, 128) + 1
+    dora, change = pair("lora_unet_single_blocks_1_linear1", 896)
+    earlier, k_change = pair("transformer.single_transformer_blocks.1.attn.to_k", 128, seed=1)
+    before = torch.cat([base[name].double() for name in names])
+    before[128:256] += k_change
+    after = before.lerp((before + change) * magnitude / (before + change).norm(dim=0), 0.5)
+    dora["lora_unet_single_blocks_1_linear1.dora_scale"] = magnitude
+    expected = base | dict(zip(names, after.to(dtype).split([128, 128, 128, 512]), strict=True))
+    assert_close(baked(base, earlier, (dora, 0.5)), expected, 1e-6 if dtype == torch.float32 else 1e-4)
 
 
 @pytest.mark.parametrize("spelling", ["musubi", "diffusers"])

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from support import answers, diffusers_models, files, toy
 from support.answers import assert_close, refused
+from support.toy import trained
 from weightlift import Lora, Recipe, WeightliftError
 
 WEIGHTS = toy.weights()
@@ -62,15 +63,6 @@ CONFIGS = {
     "bias": {"r": 4, "lora_alpha": 8, "lora_bias": True},
     "modules to save": {"r": 4, "lora_alpha": 8, "modules_to_save": ["head"]},
 }
-
-
-def trained(model):
-    """Every trainable tensor moved from where it starts."""
-    torch.manual_seed(1)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
 
 
 @pytest.mark.parametrize("config", CONFIGS)

@@ -156,6 +156,10 @@ def test_ltx_vae_names_are_whole_and_undo_diffusers_own_conversion(models, confi
     files.write_hollow(folder / "vae" / "diffusion_pytorch_model.safetensors", shapes, dict.fromkeys(shapes, "F32"))
     (folder / "model_index.json").write_text("{}")
     assert "VAE: loaded" in host.call("LoadShardedCheckpoint", "pipe")[3]
+    del shapes["latents_std"]
+    files.write_hollow(folder / "vae" / "diffusion_pytorch_model.safetensors", shapes, dict.fromkeys(shapes, "F32"))
+    with answers.refused("pipe/vae", "std-of-means"):
+        host.load("pipe")
 
 
 def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_l):
@@ -196,6 +200,10 @@ def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_
         host.load("flux")
 
 
+QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+QWEN_7B |= {"num_key_value_heads": 4}
+QWEN_VISION = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+QWEN_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
 ENCODERS = {
     "wan": {"text_encoder": lambda: t5_xxl(transformers.UMT5EncoderModel, vocab_size=256384)},
     "ltxvideo": {"text_encoder": t5_xxl},
@@ -204,6 +212,27 @@ ENCODERS = {
             transformers.LlamaConfig(vocab_size=128320, intermediate_size=14336, num_key_value_heads=8)
         ),
         "text_encoder_2": lambda: transformers.CLIPTextModel(CLIP_L),
+    },
+    "qwenimage": {
+        "text_encoder": lambda: transformers.Qwen2_5_VLForConditionalGeneration(
+            transformers.Qwen2_5_VLConfig(text_config=QWEN_7B, vision_config=QWEN_VISION)
+        )
+    },
+    "zimage": {"text_encoder": lambda: transformers.Qwen3Model(transformers.Qwen3Config(**QWEN_4B))},
+}
+
+
+CLIP_FC1 = "clip_l.transformer.text_model.encoder.layers.1.mlp.fc1.weight"
+LLAMA_UP = "llama.transformer.model.layers.1.mlp.up_proj.weight"
+ONE_TRAINER = {
+    "hunyuanvideo": {
+        "lora_te2_text_model_encoder_layers_1_mlp_fc1": CLIP_FC1,
+        "clip_l.text_model.encoder.layers.1.mlp.fc1": CLIP_FC1,
+        "lora_te1_layers_1_mlp_up_proj": LLAMA_UP,
+        "llama.layers.1.mlp.up_proj": LLAMA_UP,
+    },
+    "ltxvideo": {
+        "t5.encoder.block.1.layer.0.SelfAttention.q": "t5xxl.transformer.encoder.block.1.layer.0.SelfAttention.q.weight"
     },
 }
 
@@ -214,18 +243,28 @@ def test_full_size_encoders_in_transformers_names_are_whole_and_not_copied(model
 
     folder = models / "diffusers" / "pipe"
     for part in ("transformer", "transformer_2"):
-        diffusers_models.build(name).save_pretrained(folder / part)
+        hollow(folder / part, lambda: diffusers_models.empty(name))
+        diffusers_models.empty(name).save_config(folder / part)
     for part, build in ENCODERS[name].items():
         hollow(folder / part, build)
     (folder / "tokenizer").mkdir()
-    shutil.copy(flan_t5 / "spiece.model", folder / "tokenizer")
+    shutil.copy(flan_t5 / "tokenizer.json", folder / "tokenizer")
     (folder / "model_index.json").write_text("{}")
     assert [entry.split("/")[1] for entry in folders.list_models()] == ["transformer", "transformer_2"]
     assert [entry.split("/")[1] for entry in folders.list_encoders()] == list(ENCODERS[name])
     before = session.private_memory()
-    _, clip, _, report = host.call("LoadShardedCheckpoint", folders.list_models()[1])
+    model, clip, _, report = host.call("LoadShardedCheckpoint", folders.list_models()[1])
     assert clip is not None, report
+    assert clip.tokenize("a red fox")
     assert session.private_memory() - before < 0.1 * clip.patcher.model_size()
+    for stem, key in ONE_TRAINER.get(name, {}).items():
+        rows, columns = clip.patcher.model.get_parameter(key).shape
+        lora = {f"{stem}.lora_down.weight": torch.ones(1, columns), f"{stem}.lora_up.weight": torch.ones(rows, 1)}
+        assert list(
+            host.call("ApplyLoraStack", model, clip, host.rows((host.put("loras", "x.sft", lora), 1)))[
+                1
+            ].patcher.patches
+        ) == [key]
 
 
 def test_an_encoder_that_the_host_does_not_know_gives_none_and_says_so(models):

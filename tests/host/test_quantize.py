@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -30,15 +31,15 @@ def test_formats_as_the_host_reads_them(wan, format, least):
     reported = float(report.partition("on average (")[2].split()[0])
     assert reported == pytest.approx(sum(found) / len(found), abs=0.2)
     exact = weights | {f"{name}.weight": weight for name, weight in layers.items()}
-    tolerance = 0.01 if "rounds their inputs too" in report else 1e-5
-    assert answers.error(host.sample(quantized), host.sample(host.stock(exact))) < tolerance
+    assert answers.error(host.sample(quantized), host.sample(host.stock(exact))) < 1e-5
     assert torch.equal(host.sample(host.offload(quantized, source="disk")), host.sample(quantized))
     host.call("SaveCheckpoint", quantized, "again")
+    saved = shutil.copy(host.folder("loras").parent / "output" / "again_00001_.safetensors", host.folder("checkpoints"))
+    assert torch.equal(host.sample(host.load("again_00001_.safetensors")), host.sample(quantized))
     with torch.inference_mode():
-        stock = host.comfy.sd.load_diffusion_model(
-            str(host.folder("loras").parent / "output" / "again_00001_.safetensors")
-        )
-    assert torch.equal(host.sample(stock), host.sample(quantized))
+        stock = host.comfy.sd.load_diffusion_model(str(saved))
+    # Stock's loader rounds the inputs of int8 layers too, as fast_matmul does.
+    assert torch.equal(host.sample(stock), host.sample(host.fp8(model, format=format, fast_matmul=format == "int8")))
 
 
 @pytest.mark.parametrize("family", served.FAMILIES)
@@ -92,9 +93,10 @@ def test_quantized_input_is_not_quantized_again(wan):
 
 def test_error_limit_keeps_the_worst_layers(wan):
     weights = dict(wan[1])
-    weights["blocks.2.ffn.0.weight"] = weights["blocks.2.ffn.0.weight"].index_fill(1, torch.tensor([0]), 3.0)
-    model, report = host.call("Fp8Optimize", host.stock(weights), "int8", max_error=1.0)
-    assert "1 layer over 1% error stay in full precision: blocks.2.ffn.0.weight" in report
+    weights["blocks.2.ffn.0.weight"] = weights["blocks.2.ffn.0.weight"].clone()
+    weights["blocks.2.ffn.0.weight"][1::2, 0] = 3.0  # rows that a sample would miss
+    model, report = host.call("Fp8Optimize", host.stock(weights), "int8", max_error=0.9)
+    assert "1 layer over 0.9% error stay in full precision: blocks.2.ffn.0.weight" in report
     assert len(quantized_layers(model)) == 39
     assert torch.equal(host.weights_of(model)["blocks.2.ffn.0.weight"], weights["blocks.2.ffn.0.weight"])
 

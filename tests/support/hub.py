@@ -39,7 +39,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}).encode())
         body = folder.joinpath(*file).read_bytes()
         self.server.sent += ["/".join(file)] * (self.command == "GET")
-        return self.reply(200, body, X_Repo_Commit=COMMIT, ETag=hashlib.sha256(body + file[-1].encode()).hexdigest())
+        first = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        self.server.starts += [first] * (self.command == "GET")
+        tag = hashlib.sha256(body + file[-1].encode() * file[-1].endswith(".json")).hexdigest()
+        part = {"Content_Range": f"bytes {first}-{len(body) - 1}/{len(body)}"} if first else {}
+        return self.reply(206 if first else 200, body[first:], X_Repo_Commit=COMMIT, ETag=tag, **part)
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -50,7 +54,7 @@ def serving(folder, monkeypatch):
     from huggingface_hub import constants
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.sent = folder / "site", []
+        server.root, server.sent, server.starts = folder / "site", [], []
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

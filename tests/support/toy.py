@@ -64,3 +64,12 @@ def lora(seed=1, part="blocks.", rank=4, alpha=2.0, strength_of_weight=0.1, **si
 
 def inputs(rows=5):
     return torch.randn(rows, 7, generator=torch.Generator().manual_seed(0))
+
+
+def trained(model):
+    """Every trainable tensor moved from where it starts."""
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
