@@ -14,7 +14,7 @@ from .errors import WeightliftError
 from .families import detect, modules_of
 from .families.completeness import missing_tensors
 from .families.convert import convert
-from .families.table import Family, Layout
+from .families.table import Family, Layout, hidden_width
 from .lora.dialects import is_adapter_key
 from .quant.layers import block_of
 from .quant.stored import QuantizedWeight, attach_scales
@@ -76,7 +76,11 @@ class Weights:
         """The tensors that the family's table shows to be missing."""
         if self.family is None:
             return []
-        return missing_tensors(self.tensors, self.family, self.layout, self.checkpoint.config()) or self._lost_scales()
+        config, found = self.checkpoint.config(), self.checkpoint.shard_set
+        if found and found.open_ended:  # without its last files, it would pass for a shallower model
+            depths = self.family.published.get(hidden_width(self.shapes.values()), ())
+            config = dict(zip(self.family.depths.values(), depths, strict=False)) | config
+        return missing_tensors(self.tensors, self.family, self.layout, config) or self._lost_scales()
 
     def _lost_scales(self) -> list[str]:
         """The scales of FP8 weights that have none, where the same layer of another block has one."""

@@ -35,6 +35,12 @@ class ShardSet:
         return [self.folder / name for name in self.group.files]
 
     @property
+    def open_ended(self) -> bool:
+        """Whether nothing says how many files there should be."""
+        by_block = self.group.numbered and self.group.name.split(".")[0].split(" ")[0] == "block"
+        return self.group.index is None and (self.loose or by_block)
+
+    @property
     def variant(self) -> str:
         stem, _, variant = self.group.name.partition(".")
         return variant if stem in STANDARD_NAMES else ""

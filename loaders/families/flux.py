@@ -58,6 +58,7 @@ FLUX = Family(
     ),
     widenable=("img_in", "x_embedder"),
     depths=DEPTHS,
+    published={3072: (19, 38)},
     rows=(
         Row("img_in", "x_embedder"),
         Row("txt_in", "context_embedder"),

@@ -35,6 +35,7 @@ HUNYUAN_VIDEO = Family(
         ("context_embedder.token_refiner.refiner_blocks.0.norm1", "single_transformer_blocks.0.proj_mlp"),
     ),
     depths=DEPTHS,
+    published={3072: (20, 40)},
     rows=_ROWS,
 )
 
@@ -43,6 +44,7 @@ FRAMEPACK = Family(
     "FramePack",
     markers=(("clean_x_embedder.proj",), ("image_projection.up", "x_embedder.proj")),
     depths=DEPTHS,
+    published={3072: (20, 40)},
     runs_in_comfy=False,
     rows=(
         *_ROWS,

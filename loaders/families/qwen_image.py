@@ -15,6 +15,7 @@ QWEN_IMAGE = Family(
     "Qwen-Image",
     markers=(("txt_norm", "img_in"), ("transformer_blocks.0.img_mod.1", "txt_in")),
     depths={"transformer_blocks": "num_layers"},
+    published={3072: (60,)},
     flags={"zero_cond_t": "__index_timestep_zero__"},
     rows=(
         *map(Row, ("img_in", "txt_in", "txt_norm", "norm_out.linear", "proj_out")),

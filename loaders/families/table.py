@@ -1,6 +1,7 @@
 """How a family's names are declared, and what follows from the declaration."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -75,6 +76,8 @@ class Family:
     """Input layers to which a control LoRA may add channels."""
     depths: dict[str, str] = field(default_factory=dict)
     """For each block list, the key of config.json that gives its length."""
+    published: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """The lengths of those lists in the published models, by hidden width."""
     settings: dict[str, str] = field(default_factory=dict)
     """Keys of config.json that shapes do not show and ComfyUI takes from the header, with its names for them."""
     flags: dict[str, str] = field(default_factory=dict)
@@ -99,6 +102,11 @@ def split_leaf(name: str) -> tuple[str, str]:
     """A tensor's name as module and leaf. A bare parameter, such as a modulation table, is its own module."""
     module, _, leaf = name.rpartition(".")
     return (module, f".{leaf}") if module and leaf in _LEAVES else (name, "")
+
+
+def hidden_width(shapes: Iterable[tuple[int, ...]]) -> int:
+    widths = Counter(min(shape) for shape in shapes if len(shape) == 2)
+    return widths.most_common(1)[0][0] if widths else 0
 
 
 def _templates(module: str) -> Iterator[tuple[str, str]]:

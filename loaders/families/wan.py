@@ -38,6 +38,7 @@ WAN = Family(
     ),
     widths={1536: "1.3B", 3072: "5B", 5120: "14B"},
     depths={"blocks": "num_layers"},
+    published={1536: (30,), 3072: (30,), 5120: (40,)},
     settings={"num_attention_heads": "num_heads"} | {k: k for k in ("num_heads", "text_dim", "freq_dim", "eps")},
     rows=(
         Row("patch_embedding"),

@@ -21,6 +21,7 @@ Z_IMAGE = Family(
     "Z-Image",
     markers=(("cap_embedder.1", "layers.0.adaLN_modulation.0"), ("cap_pad_token", "noise_refiner.0.ffn_norm1")),
     depths={"layers": "n_layers"},
+    published={3840: (30,)},
     rows=(
         *optional(Row("x_pad_token"), Row("cap_pad_token")),
         Row("x_embedder", "all_x_embedder.2-1"),

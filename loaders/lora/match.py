@@ -1,7 +1,7 @@
 """Matching a LoRA's modules to a model's weights, with every shape checked."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ from .. import text
 from ..errors import WeightliftError
 from ..families.guess import guess_families
 from ..families.links import Link
+from ..families.table import hidden_width
 from .adapters import Adapter
 from .blocks import BlockStrengths
 from .merge import Term
@@ -125,11 +126,11 @@ def made_for(lora: LoraFile, target: Target) -> str:
     families = guess_families(module.name for module in modules)
     if target.family in families:
         families = [target.family]
-    width = _width(adapter.shape for module in modules for _, adapter in module.changes)
+    width = hidden_width(adapter.shape for module in modules for _, adapter in module.changes)
     ours = _sized(
         target.family.title if target.family else "",
         target.family.widths if target.family else {},
-        _width(target.shapes.values()),
+        hidden_width(target.shapes.values()),
     )
     if not families:
         return (
@@ -140,11 +141,6 @@ def made_for(lora: LoraFile, target: Target) -> str:
     if theirs == ours:
         return f"It seems made for another variant of {ours}, or is damaged; pick one made for this model."
     return f"It seems made for {theirs}, and this model is {ours}; pick a LoRA made for this model."
-
-
-def _width(shapes: Iterable[tuple[int, ...]]) -> int:
-    widths = Counter(min(shape[:2]) for shape in shapes if len(shape) == 2)
-    return widths.most_common(1)[0][0] if widths else 0
 
 
 def _sized(title: str, widths: dict[int, str], width: int) -> str:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from support import answers, files, toy
 from support.answers import assert_same, refused
-from weightlift import Checkpoint, WeightliftError
+from weightlift import Checkpoint, Recipe, WeightliftError
 from weightlift.loaders.checkpoint.discover import list_sets
 
 WEIGHTS = toy.weights()
@@ -289,3 +289,23 @@ def test_any_index_gives_the_set_or_our_error(tmp_path_factory, content):
         assert folder.name in str(error) or INDEX in str(error)
     else:
         answers.assert_same(checkpoint, WEIGHTS)
+
+
+@pytest.mark.parametrize("pattern", ["block_{}.safetensors", "part {}.safetensors"])
+def test_a_set_that_lost_its_last_file_does_not_pass_for_a_shallower_model(tmp_path, pattern):
+    import diffusers
+
+    with torch.device("meta"):
+        theirs = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
+    shapes = {name: tensor.shape for name, tensor in theirs.state_dict().items()}
+    rest = pattern.replace("block_{}", "non_block").format("rest")
+    files.write_hollow(tmp_path / rest, {name: shape for name, shape in shapes.items() if "blocks." not in name})
+    for number in range(30):
+        own = {name: shape for name, shape in shapes.items() if name.startswith(f"blocks.{number}.")}
+        last = files.write_hollow(tmp_path / pattern.format(number), own)
+    assert len(Recipe(tmp_path).plan().jobs) == len(shapes)
+    last.unlink()
+    with refused("is incomplete", "blocks.29."):
+        Recipe(tmp_path).plan()
+    (tmp_path / "config.json").write_text('{"num_layers": 29}')
+    assert len(Recipe(tmp_path).plan().jobs) == len(shapes) - len(own)
