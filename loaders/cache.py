@@ -21,7 +21,7 @@ from .checkpoint.writer import FileLayout, check_space, free_space, writing
 from .errors import WeightliftError
 from .lora.merge import Foreign
 
-_VERSION = 1  # part of every key; raise it when the pass would give other bytes
+_VERSION = 2  # part of every key; raise it when the pass would give other bytes
 _DEFAULT_GB = 64.0
 _ABANDONED_SECONDS = 3600
 _REMEDY = "Free some space, set WEIGHTLIFT_CACHE_DIR to a larger disk, or keep the result in RAM."

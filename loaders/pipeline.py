@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from . import text
+from .checkpoint import pages
 from .checkpoint.spec import Spec
 from .errors import WeightliftError
 from .job import Job, Result
@@ -26,6 +27,7 @@ from .quant.fp8 import BY_DTYPE, round_into
 Rows = tuple[int, int]
 
 _WORTH_WARMING = 1 << 20
+_FEW_THREADS = 2  # more take their page faults side by side, faster than one call does
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Pass:
         first, last = rows or (0, spec.rows)
         data = Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype).empty()
         matrix = data.view(last - first, spec.columns)
+        if torch.get_num_threads() <= _FEW_THREADS:
+            pages.fault_in(data.data_ptr(), data.nbytes)
         if job.is_copy:
             job.source.read_rows(first, matrix)
             return Result(job, data)
@@ -135,7 +139,10 @@ class Pass:
                 merged_peak(band)
             out, exact = matrix[band.place], sample.take(band.values)
             encoded = out if self._device.type == "cpu" else torch.empty_like(out, device=self._device)
-            scale = format.encode(band.values, encoded, peak, self._noise(job, band))
+            if job.edits and not job.stochastic:
+                scale = format.encode_merged(band.values, encoded, peak)
+            else:
+                scale = format.encode(band.values, encoded, peak, self._noise(job, band))
             sample.add(exact, encoded, scale)
             if encoded is not out:
                 out.copy_(encoded)

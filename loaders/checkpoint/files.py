@@ -15,7 +15,7 @@ from . import pages
 
 Stamp = tuple[int, int, int]
 
-_WARM_BYTES = 1 << 20
+_STEP_BYTES = 1 << 20
 
 
 def stamp(path: Path) -> Stamp | None:
@@ -65,10 +65,16 @@ class WeightFile:
             ) from None
         self.check()
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
+    def read_into(self, offset: int, buffer: memoryview, fresh_at: int = 0) -> None:
+        """`fresh_at` is the buffer's address, if it has never been written to."""
+        step, complete = _STEP_BYTES if fresh_at else max(len(buffer), 1), True
         with self.open() as stream:
             stream.seek(offset)
-            complete = stream.readinto(buffer) == len(buffer)  # type: ignore[attr-defined]
+            for start in range(0, len(buffer), step):
+                part = buffer[start : start + step]
+                if fresh_at:
+                    pages.fault_in(fresh_at + start, len(part))  # in steps, so that the pages are still in cache
+                complete &= stream.readinto(part) == len(part)  # type: ignore[attr-defined]
         if not complete:
             raise WeightliftError(f"{self.who} ended early while it was read. Check the file and its disk.")
 
@@ -76,11 +82,11 @@ class WeightFile:
         """Have the system fetch a range from the disk, ahead of the read that needs it."""
         with self.open() as stream:
             stream.seek(offset)
-            for start in range(offset, offset + length, _WARM_BYTES):
+            for start in range(offset, offset + length, _STEP_BYTES):
                 if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(stream.fileno(), start, _WARM_BYTES, os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(stream.fileno(), start, _STEP_BYTES, os.POSIX_FADV_WILLNEED)
                 else:
-                    stream.read(_WARM_BYTES)
+                    stream.read(_STEP_BYTES)
 
     def mapping(self) -> mmap.mmap | None:
         """The file's copy-on-write mapping, which lives as long as its views. None when plain reads replace it."""

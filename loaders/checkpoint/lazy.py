@@ -58,6 +58,12 @@ class FileTensor(LazyTensor):
         view = torch.frombuffer(mapped, dtype=torch.uint8, count=self.spec.nbytes, offset=self.offset)
         return self.claim(self.spec.over(view))
 
+    def read(self) -> torch.Tensor:
+        out = self.spec.empty()
+        if out.numel():
+            self.file.read_into(self.offset, as_buffer(out), fresh_at=out.data_ptr())
+        return out
+
     def claim(self, view: torch.Tensor) -> torch.Tensor:
         """Record that `view` is a mapping of this tensor's bytes."""
         setattr(view.untyped_storage(), _ORIGIN, self)

@@ -1,4 +1,4 @@
-"""What the operating system knows about the pages of a mapped file."""
+"""What the operating system knows about the pages of mapped files, and of fresh memory."""
 
 import ctypes
 import mmap
@@ -11,6 +11,8 @@ _PAGEMAP_ENTRY = 8
 # The top byte of an entry: 0x80 present, 0x40 swapped, 0x20 belongs to a file.
 _NOT_PRIVATE = bytes(byte for byte in range(256) if not byte & 0xC0 or byte & 0x20)
 _MAP_NORESERVE = 0x4000
+_MADV_POPULATE_WRITE = 23
+_WORTH_FAULTING = 1 << 16
 
 
 def map_private(fileno: int) -> mmap.mmap:
@@ -39,12 +41,22 @@ def written(tensor: torch.Tensor) -> bool | None:
 
 def release(tensor: torch.Tensor) -> None:
     """Take a view's pages out of this process's resident memory. Its values stay as they are."""
-    start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-    span = ctypes.c_void_p(start), ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
+    span = _span(tensor.data_ptr(), tensor.nbytes)
     if sys.platform == "win32":
         ctypes.windll.kernel32.VirtualUnlock(*span)  # on pages that are not locked, this trims them
     elif written(tensor) is False:
         _libc().madvise(*span, mmap.MADV_DONTNEED)
+
+
+def fault_in(address: int, nbytes: int) -> None:
+    """Get the pages of fresh memory in one call, at a third of the cost of a fault for each. Old kernels decline."""
+    if sys.platform == "linux" and nbytes >= _WORTH_FAULTING:
+        _libc().madvise(*_span(address, nbytes), _MADV_POPULATE_WRITE)
+
+
+def _span(address: int, nbytes: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    start = address // mmap.PAGESIZE * mmap.PAGESIZE
+    return ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start)
 
 
 @cache

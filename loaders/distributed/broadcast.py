@@ -25,9 +25,6 @@ class _Bucket:
     offsets: dict[str, int] = field(default_factory=dict)
     nbytes: int = 0
 
-    def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(self.nbytes, dtype=torch.uint8, device=device)
-
 
 def load_broadcast(
     recipe: Recipe | Source | None,
@@ -63,7 +60,7 @@ def load_broadcast(
         for bucket in buckets:
             buffer: torch.Tensor | None
             if coming is None:
-                buffer = bucket.allocate(target if target == world.device else torch.device("cpu"))
+                buffer = Spec((bucket.nbytes,), torch.uint8).empty(target if target == world.device else "cpu")
             else:
                 buffer, coming = coming.result(), reader.submit(next, filled, None)
             assert buffer is not None
@@ -95,7 +92,7 @@ def _filled(jobs: list[Job], specs: Mapping[str, Spec], buckets: list[_Bucket], 
             stored.warm(0, bucket.nbytes)
             yield stored.load()
             continue
-        buffer = bucket.allocate(torch.device("cpu"))
+        buffer = Spec((bucket.nbytes,), torch.uint8).empty()
         for name, offset in bucket.offsets.items():
             spec = specs[name]
             if name in copies:

@@ -40,7 +40,7 @@ _ENDINGS = (
     (rf"(?:\.base_layer|\.modules_to_save{_NAMED})?\.(?:weight|scale)", "set_weight"),
     (rf"(?:\.base_layer|\.modules_to_save{_NAMED})?\.bias", "set_bias"),
 )
-_ENDING = re.compile("(?:" + "|".join(f"({pattern})" for pattern, _ in _ENDINGS) + r")\Z")
+_ENDING = re.compile(r"(?=\.|_lora\.)(?:" + "|".join(f"({pattern})" for pattern, _ in _ENDINGS) + r")\Z")
 _LONGEST_ENDING = 120
 
 _DIFFSYNTH_FLUX = (

@@ -11,9 +11,9 @@ from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
 from .adapters import Adapter, DoRA, LowRank, Replacement
 
-# A band is small enough to stay in cache between the steps that work on it. Its size is fixed, so that
+# A band is large enough that the calls around its product cost little. Its size is fixed, so that
 # results do not depend on the number of threads or ranks.
-_BAND_VALUES = {"cpu": 1 << 19}
+_BAND_VALUES = {"cpu": 1 << 22}
 _DEVICE_BAND_VALUES = 1 << 25
 _BAND_ROWS = 512  # with fewer, the product spends its time packing the down factor
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from ..families import detect
 from ..families.convert import module_shapes
@@ -33,9 +34,6 @@ class Target:
         self._modules = module_shapes(shapes)
         self._weights = {module: name for name in shapes for module, leaf in [split_leaf(name)] if leaf != ".bias"}
         self._stems = _grouped(aliases)
-        # Any dialect may use an alias's module name. Text encoders differ only by their prefix, so not theirs.
-        keys = ((parse_key(f"{stem}.alpha"), found) for stem, found in self._stems.items())
-        self._aliased = {flatten(key.module): found for key, found in keys if key and not key.for_text}
         self._exact = {name: [Link(name, 0, name, 0, (shape or (1,))[0])] for name, shape in self._modules.items()}
         if self.family and self.family.rows:
             layout = self.family.layout_of(self._modules)
@@ -47,6 +45,12 @@ class Target:
             known = self._flat.setdefault(flatten(name), found)
             if known is not None and _places(known) != _places(found):
                 self._flat[flatten(name)] = None  # two modules that read the same with underscores
+
+    @cached_property
+    def _aliased(self) -> dict[str, list[Link]]:
+        """Any dialect may use an alias's module name. Text encoders differ only by their prefix, so not theirs."""
+        keys = ((parse_key(f"{stem}.alpha"), found) for stem, found in self._stems.items())
+        return {flatten(key.module): found for key, found in keys if key and not key.for_text}
 
     def find(self, stem: str, module: str) -> list[Link] | None:
         """The rows that a LoRA's module stands for; `here` is the model's side of each link."""

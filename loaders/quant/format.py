@@ -33,6 +33,10 @@ class Format(ABC):
         With `noise`, uniform in [0, 1), rounding is stochastic and so has no bias; without, it is to nearest.
         """
 
+    def encode_merged(self, band: torch.Tensor, out: torch.Tensor, peak: float) -> torch.Tensor:
+        """As `encode`, to nearest. Among merged values, ties are so rare that they may go either way."""
+        return self.encode(band, out, peak, None)
+
     def rescale(self, values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         """Turn rows of data, widened to floats, into weights in place."""
         return values.mul_(scale.to(values.dtype))

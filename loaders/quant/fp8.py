@@ -3,6 +3,7 @@
 import torch
 
 from ..checkpoint.spec import Spec
+from .e4m3 import scale_into
 from .format import SMALLEST_SCALE, Format
 
 _EXPONENT_BITS = 0x7F800000
@@ -26,6 +27,13 @@ class Fp8(Format):
     def encode(self, band: torch.Tensor, out: torch.Tensor, peak: float, noise: torch.Tensor | None) -> torch.Tensor:
         scale = self.scale_for(peak)
         round_into(band.mul_(1 / float(scale)), out, noise)
+        return scale
+
+    def encode_merged(self, band: torch.Tensor, out: torch.Tensor, peak: float) -> torch.Tensor:
+        if self.dtype != torch.float8_e4m3fn or not band.is_cpu:
+            return super().encode_merged(band, out, peak)
+        scale = self.scale_for(peak)
+        scale_into(band, 1 / float(scale), out)
         return scale
 
 

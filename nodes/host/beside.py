@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import comfy.patcher_extension
@@ -10,7 +9,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...loaders.lora.merge import Term
 from ...loaders.lora.runtime import Beside
-from .derive import OUR_INJECTION, derive, recast
+from .derive import OUR_INJECTION, derive, mixed_in
 from .layers import int8_layers, multiply_exactly
 from .patches import StackAdapter
 from .tree import INJECTED
@@ -24,8 +23,7 @@ def beside_terms(patcher: Any) -> dict[str, list[Term]]:
 
 def add_beside(clone: Any, terms: Mapping[str, Sequence[Term]]) -> Any:
     """A fresh clone with these terms, by weight key, added beside their layers."""
-    kind: type = type(clone)
-    patcher = recast(clone, _keeping(kind))
+    patcher = mixed_in(clone, KeepsBeside)
     earlier = beside_terms(patcher)
     patcher.set_attachments(_TERMS, earlier | {key: [*earlier.get(key, []), *own] for key, own in terms.items()})
     patcher.set_injections(OUR_INJECTION, [comfy.patcher_extension.PatcherInjection(_inject, _eject)])
@@ -83,8 +81,3 @@ def _as_patches(patcher: Any) -> dict[str, StackAdapter]:
         for key in beside_terms(patcher)
     }
     return {key: StackAdapter.of(terms, shapes[key]) for key, terms in beside_terms(patcher).items()}
-
-
-@cache
-def _keeping(kind: type) -> type:
-    return kind if issubclass(kind, KeepsBeside) else type(kind.__name__, (KeepsBeside, kind), {})

@@ -1,6 +1,7 @@
 """Making a new MODEL from another, with its upstream patches and nothing of its load."""
 
 import uuid
+from functools import cache
 from typing import Any
 
 import comfy.model_patcher
@@ -53,3 +54,14 @@ def recast(patcher: Any, kind: type) -> Any:
     # The one that is dropped must not undo what the twin now shares.
     patcher.pinned, patcher.callbacks, patcher.is_injected = set(), {}, False
     return twin
+
+
+def mixed_in(patcher: Any, mixin: type) -> Any:
+    """A fresh clone, recast to its own class with a mixin in front."""
+    kind: type = type(patcher)
+    return recast(patcher, _mixed(kind, mixin))
+
+
+@cache
+def _mixed(kind: type, mixin: type) -> type:
+    return kind if issubclass(kind, mixin) else type(kind.__name__, (mixin, kind), {})

@@ -1,6 +1,6 @@
 """A patcher that streams its model's blocks, and tells the host the truth about its memory."""
 
-from collections import Counter, namedtuple
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,11 +24,10 @@ from . import layers, session
 from .beside import KeepsBeside, beside_terms
 from .derive import derive, recast
 from .merged import MergedWeights
-from .tree import OFFLOAD_STATE
+from .tree import OFFLOAD_STATE, replace_weight
 
 _SETUP = "weightlift_offload"
 _NODE = "Block Offload Loader"
-_Backup = namedtuple("_Backup", ["weight", "inplace_update"])
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,7 @@ class OffloadPatcher(KeepsBeside, ModelPatcher):
         if pending := [key for key in keys if key not in self.backup]:
             merged = setup.merged.of(self, keys, device, setup.options.source, progress)
             for key in pending:
-                path, _, leaf = key.rpartition(".")
-                module = self.model.get_submodule(path)
-                self.backup[key] = _Backup(getattr(module, leaf), False)
-                setattr(module, leaf, merged[key])
+                replace_weight(self, key, merged[key])
         placement = self._place(device)
         settle(model, find_blocks(model), placement, device, session.cache(), progress)
         return placement

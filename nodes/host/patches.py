@@ -70,7 +70,7 @@ def add_terms(patcher: Any, terms: Mapping[str, Sequence[Term]], shapes: Mapping
     patches = {}
     for key, own in terms.items():
         pending = patcher.patches.get(key, [])
-        earlier = pending.pop()[1].terms() if pending and _is_plain_stack(pending[-1]) and pending[-1][0] == 1 else []
+        earlier = pending.pop()[1].terms() if pending and is_plain_stack(pending[-1]) and pending[-1][0] == 1 else []
         patches[key] = StackAdapter.of([*earlier, *own], shapes[key])
     accepted = patcher.add_patches(patches)
     if dropped := patches.keys() - set(accepted):
@@ -93,7 +93,7 @@ def edits_of(key: str, patches: Sequence[tuple[Any, ...]], shape: tuple[int, ...
     """Ours and stock's plain LoRAs become terms, which the pass joins; any other patch stays the host's to apply."""
     edits: list[Edit] = []
     for patch in patches:
-        if _is_plain_stack(patch):
+        if is_plain_stack(patch):
             edits += patch[1].terms(patch[0])
         elif term := _stock_lora(key, patch, edited_shape(shape, edits)):
             edits.append(term)
@@ -110,7 +110,7 @@ def identity(value: Any) -> Any:
     return [identity(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def _is_plain_stack(patch: tuple[Any, ...]) -> bool:
+def is_plain_stack(patch: tuple[Any, ...]) -> bool:
     return isinstance(patch[1], StackAdapter) and patch[2:] == (1.0, None, None)
 
 

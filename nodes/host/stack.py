@@ -10,6 +10,7 @@ from ...loaders import text
 from ...loaders.lora.merge import Term
 from . import layers
 from .beside import add_beside
+from .merge_ahead import merging_ahead
 from .patches import add_terms
 
 
@@ -34,6 +35,7 @@ def apply_terms(
             merged[prefix + name] = own
             folded += quantized
     if merged:
+        clone = merging_ahead(clone)
         add_terms(clone, merged, {prefix + name: shape for name, shape in shapes.items()})
     lines = []
     if beside:

@@ -2,6 +2,7 @@
 
 import re
 import types
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ _LOAD_STATE = re.compile(
     r"|prev_comfy_cast_weights|dynamic_(vbars|pins|patchers)|model_lowvram|model_loaded_weight_memory"
     rf"|model_offload_buffer_memory|lowvram_patch_counter|current_weight_patches_uuid|{OFFLOAD_STATE}|{INJECTED}"
 )
+_Backup = namedtuple("_Backup", ["weight", "inplace_update"])
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,14 @@ class Copy:
             self._made[id(present)] = as_parameter(made) if is_parameter else made
         tensor: torch.Tensor = self._made[id(present)]
         return tensor
+
+
+def replace_weight(patcher: Any, key: str, patched: torch.Tensor) -> None:
+    """Put a patched weight in the model, and its original where the host will restore it from."""
+    path, _, leaf = key.rpartition(".")
+    module = patcher.model.get_submodule(path)
+    patcher.backup[key] = _Backup(getattr(module, leaf), False)
+    setattr(module, leaf, patched)
 
 
 def check_ordinary(key: str, tensor: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """The one pass, against float64."""
 
 import shutil
+from functools import partial
 
 import pytest
 import samples
@@ -16,7 +17,7 @@ from weightlift.loaders.checkpoint.lazy import HeldTensor
 from weightlift.loaders.job import Job
 from weightlift.loaders.lora import merge
 from weightlift.loaders.pipeline import Pass
-from weightlift.loaders.quant import FORMATS
+from weightlift.loaders.quant import FORMATS, e4m3
 
 NAME = "blocks.0.fc.weight"
 
@@ -85,6 +86,23 @@ def test_zero_tiny_and_huge_weights(format):
         result = Pass("cpu").run(Job(NAME, HeldTensor(weight, "m"), format=FORMATS[format]))
         found = FORMATS[format].rescale(result.data.float(), result.scale)
         assert answers.error(found, weight) < 0.06
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_vector_cast_agrees_with_torchs_but_for_ties(monkeypatch, request, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(e4m3, "_TILE", 1001)
+    grid = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (grid[1:] + grid[:-1]) / 2
+    # Under the smallest normal, half precision rounds first, by at most 1/256 of a step.
+    nearby = torch.where(ties < 2**-6, 2**-16, ties * 2**-22)
+    spread = 2 ** (torch.rand(50_001, generator=torch.manual_seed(0)) * 14.8 - 6)
+    values = torch.cat([grid, ties - nearby, ties + nearby, spread, torch.tensor([448.0001, 1e-30])])
+    for signed, expected in ((values, values), (-values, -values), (ties, grid[1:])):
+        found = torch.empty_like(signed, dtype=torch.float8_e4m3fn)
+        e4m3.scale_into(signed / 4, 4.0, found)
+        assert torch.equal(found.view(torch.uint8), expected.to(found.dtype).view(torch.uint8))
 
 
 def test_values_that_cannot_be_kept_are_refused():
