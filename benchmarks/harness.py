@@ -1,5 +1,6 @@
 """What the benchmarks share: the pack, model files, a fresh process for each measurement, and the table's rows."""
 
+import gc
 import importlib.util
 import json
 import os
@@ -106,6 +107,13 @@ def warm(paths: list[Path]) -> None:
         with path.open("rb") as stream:
             while stream.read(1 << 24):
                 pass
+
+
+def settle(gigabytes: int) -> None:
+    """Start every route alike: no garbage to collect, and free memory that a hypervisor has not taken back."""
+    gc.collect()
+    touched = b"1" * (gigabytes << 30)
+    del touched
 
 
 def evict(paths: list[Path]) -> None:

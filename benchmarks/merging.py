@@ -9,9 +9,10 @@ import models
 import numpy as np
 import samples
 import torch
-from harness import Row, fresh, measured, timed, warm
+from harness import Row, fresh, measured, settle, timed, warm
+from safetensors.torch import load_file
 
-_REPEATS = 2
+_REPEATS = 3
 _FLOOR_SHARE = 5  # the floor times one layer in so many
 
 
@@ -19,11 +20,13 @@ _FLOOR_SHARE = 5  # the floor times one layer in so many
 def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
     host = models.Host(folder)
     warm([*models.shards(folder, name), *Path(folder).glob(f"{name}-lora*")])
+    settle(4)
     with measured() as result:
         model = host.load(name, with_loras=True)
+        ticks = host.progress_times()
         model = host.ours.Fp8Optimize.execute(model, storage="ram").args[0] if fp8 else model
         host.ready(model)
-    return result | {"model": model.model_size() / 1e9}
+    return result | {"model": model.model_size() / 1e9, "pass": ticks[-1] - ticks[0] if fp8 else 0.0}
 
 
 @torch.inference_mode()
@@ -31,6 +34,7 @@ def stock(folder: str, name: str, fp8: bool) -> dict[str, float]:
     host = models.Host(folder)
     host.stock.comfy.cli_args.args.bf16_unet = not fp8  # on a CPU it would otherwise widen the model to fp32
     warm(list(Path(folder).glob(f"{name}*.safetensors")))
+    settle(4)
     with measured() as result:
         model = host.stock.UNETLoader().load_unet(f"{name}.safetensors", "fp8_e4m3fn" if fp8 else "default")[0]
         for file, strength in models.loras(name):
@@ -72,14 +76,44 @@ def floor(folder: str, name: str) -> float:
     )
 
 
+@torch.inference_mode()
+def bare_loop(folder: str, name: str) -> float:
+    """The least that gives the result in plain torch: each weight read, widened, merged, scaled and cast."""
+    paths, shapes = models.shards(folder, name), samples.shapes_of("wan-1.3b")
+    modules = samples.block_linears(shapes)
+    sizes, rank = {shapes[f"{module}.weight"] for module in modules}, models.RANK * len(models.STRENGTHS)
+    buffers = {size: (torch.randn(size[0], rank), torch.randn(rank, size[1]), torch.randn(size)) for size in sizes}
+    warm(paths)
+    settle(4)
+
+    def run() -> list[torch.Tensor]:
+        weights, results = {name: view for path in paths for name, view in load_file(path).items()}, []
+        for weight in (weights[f"{module}.weight"] for module in modules):
+            up, down, wide = buffers[tuple(weight.shape)]
+            low, high = wide.copy_(weight).addmm_(up, down).aminmax()
+            results.append(wide.mul_(448 / max(-float(low), float(high))).to(torch.float8_e4m3fn))
+        return results
+
+    kept = []
+    return timed(lambda: kept.append(run()))
+
+
 def rows(folder: Path) -> Iterator[Row]:
     name = models.wan(folder)
-    runs = [(fresh(ours, str(folder), name, True), fresh(floor, str(folder), name)) for _ in range(_REPEATS)]
-    best, bare = min((run for run, _ in runs), key=lambda run: run["seconds"]), min(bare for _, bare in runs)
-    theirs, peak = fresh(stock, str(folder), name, True), max(run["private"] for run, _ in runs)
+    where = str(folder), name
+    # Taking turns, so that a slow minute of the machine does not fall on one side.
+    runs, floors, loops = zip(
+        *((fresh(ours, *where, True), fresh(floor, *where), fresh(bare_loop, *where)) for _ in range(_REPEATS)),
+        strict=True,
+    )
+    best, bare = min(runs, key=lambda run: run["seconds"]), min(floors)
+    theirs, peak = fresh(stock, *where, True), max(run["private"] for run in runs)
     yield Row("Three LoRAs to FP8", best["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
     yield Row("The same, against the floor", best["seconds"], bare, "s", "bare product, cast and read", within=1.25)
+    yield Row("Its pass alone, against the floor", best["pass"], bare, "s", "bare product, cast and read")
+    yield Row("Its pass alone, against a loop", best["pass"], min(loops), "s", "the same steps in plain torch")
     yield Row("Its peak private memory", peak, best["model"], "GB", "the finished model", within=1.25)
     yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
-    plain = (fresh(route, str(folder), name, False)["seconds"] for route in (ours, stock))
-    yield Row("Three LoRAs without FP8", next(plain), next(plain), "s", "stock", faster_by=2)
+    pairs = [[fresh(route, *where, False)["seconds"] for route in (ours, stock)] for _ in range(2)]
+    plain, stocks = map(min, zip(*pairs, strict=True))
+    yield Row("Three LoRAs without FP8", plain, stocks, "s", "stock", faster_by=2)

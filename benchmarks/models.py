@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,12 @@ class Host:
         for number, (file, strength) in enumerate(loras(name), 1):
             rows |= {f"lora_{number}": file, f"strength_{number}": strength}
         return self.ours.ApplyLoraStack.execute(model, loras=rows).args[0] if with_loras else model
+
+    def progress_times(self) -> list[float]:
+        """A list that gets the time of each later move of a node's progress bar."""
+        times: list[float] = []
+        self.stock.comfy.utils.set_progress_bar_global_hook(lambda *_, **__: times.append(time.perf_counter()))
+        return times
 
     def ready(self, model: Any) -> None:
         """Every pending patch merged, as before the first step."""

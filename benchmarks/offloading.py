@@ -10,7 +10,7 @@ import torch
 from harness import Row, fresh, measured, timed
 
 _SMALL_SIDE, _SIDE = 4, 16  # 8 and 128 tokens
-_STEPS = 3
+_STEPS = 5
 
 
 @torch.inference_mode()

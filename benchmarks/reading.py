@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import models
-from harness import Row, evict, fresh, import_pack, timed, warm
+from harness import Row, evict, fresh, import_pack, settle, timed, warm
 
-_REPEATS = 2
+_REPEATS = 3
 _READERS = {
     "weightlift": "torch",
     "safetensors": "safetensors.torch",
@@ -40,6 +40,7 @@ def seconds(reader: str, paths: list[str], cold: bool) -> float:
     library, kept = importlib.import_module(_READERS[reader]), []
     import_pack().Checkpoint(paths[0])
     (evict if cold else warm)(list(map(Path, paths)))
+    settle(4)
     return timed(lambda: kept.append(_read(reader, library, paths)))
 
 

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -68,8 +68,7 @@ class Pass:
         with ThreadPoolExecutor(1, "weightlift-read") as reader:
             for number, job in enumerate(jobs):
                 for ahead in jobs[number + bool(number) : number + 2]:
-                    if ahead.source.spec.nbytes >= _WORTH_WARMING:
-                        reader.submit(ahead.source.warm, *rows(ahead))  # the read itself reports any failure
+                    _warm(reader, ahead, rows(ahead))
                 yield self.run(job, rows(job))
                 meter.advance(job.source.spec.nbytes)
 
@@ -78,10 +77,9 @@ class Pass:
         if self._device.type != "cpu" or len(jobs) < 2 or not can_split():
             yield from self.run_all(jobs, progress)
             return
-        meter, inference = (
-            Meter(progress, sum(job.source.spec.nbytes for job in jobs)),
-            torch.is_inference_mode_enabled(),
-        )
+        meter = Meter(progress, sum(job.source.spec.nbytes for job in jobs))
+        meter.advance(0)
+        inference = torch.is_inference_mode_enabled()
         passes = [Pass("cpu") for _ in range(LANES)]
 
         def run(job: Job) -> Result:
@@ -92,13 +90,18 @@ class Pass:
             finally:
                 passes.append(own)
 
-        with lanes() as pool:
-            # Enough are queued that a lane does not wait for the other's larger weight.
-            running = deque(pool.submit(run, job) for job in jobs[: 2 * LANES])
+        with lanes() as pool, ThreadPoolExecutor(1, "weightlift-read") as reader:
+
+            def queue(job: Job) -> Future[Result]:
+                _warm(reader, job, (0, job.source.spec.rows))
+                return pool.submit(run, job)
+
+            # Enough are queued that a lane does not wait for the other's larger weight, or for the disk.
+            running = deque(map(queue, jobs[: 2 * LANES]))
             for number, job in enumerate(jobs, 2 * LANES):
                 yield running.popleft().result()
                 meter.advance(job.source.spec.nbytes)
-                running.extend(pool.submit(run, ahead) for ahead in jobs[number : number + 1])
+                running.extend(map(queue, jobs[number : number + 1]))
 
     @torch.no_grad()
     def run(self, job: Job, rows: Rows | None = None) -> Result:
@@ -189,6 +192,11 @@ class Pass:
             return None
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{job.name!a}:{band.start}".encode()))
         return torch.rand(band.rows.shape, generator=generator, dtype=torch.float32, device=self._device)[band.own]
+
+
+def _warm(reader: ThreadPoolExecutor, job: Job, rows: Rows) -> None:
+    if job.source.spec.nbytes >= _WORTH_WARMING:
+        reader.submit(job.source.warm, *rows)  # the read itself reports any failure
 
 
 def _scale_of_no_rows(job: Job, peak: float) -> torch.Tensor:

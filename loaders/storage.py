@@ -39,17 +39,13 @@ def store(
     if storage not in STORAGES:
         raise WeightliftError(f"'{storage}' is not a place for weights. Choose one of {', '.join(STORAGES)}.")
     facts: dict[str, Any] = {}
-    if not specs or not _to_disk(specs, storage):
+    fits = storage == "auto" and 4 * sum(spec.nbytes for spec in specs.values()) <= memory.free_ram()
+    if not specs or storage == "ram" or fits:
         return Stored(dict(make(facts)), facts=facts)
     key = key_of(makings())
     if entry := cache.get(key):
         return Stored(entry[0], "on disk, in a cache file that was reused", entry[1])
     return Stored(cache.put(key, specs, make(facts), facts)[0], "on disk, in a new cache file", facts)
-
-
-def _to_disk(specs: Mapping[str, Spec], storage: str) -> bool:
-    nbytes = sum(spec.nbytes for spec in specs.values())
-    return storage == "disk" or (storage == "auto" and 4 * nbytes > memory.free_ram())
 
 
 def run_to(
@@ -60,8 +56,7 @@ def run_to(
     specs = output_specs(work)
 
     def make(decibels: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-        frugal = _to_disk(specs, storage)  # then memory matters more than speed
-        for result in (Pass.run_all if frugal else Pass.run_in_lanes)(Pass(device), work, progress):
+        for result in Pass(device).run_in_lanes(work, progress):
             if result.decibels is not None:
                 decibels[result.job.name] = result.decibels
             yield from result.tensors().items()

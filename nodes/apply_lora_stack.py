@@ -87,11 +87,11 @@ class ApplyLoraStack(io.ComfyNode):
         target = targets.model_target(model)
         text_target = targets.clip_target(clip.patcher) if clip is not None else None
         stack = plan_stack(wanted, target, text_target, on_unmatched == "error", session.use_mmap())
+        stack.check_values(session.progress_bar())
         strips = [
             shaded_strip(seen.file.label, seen.magnitudes(), target.shapes, lambda norms: math.hypot(*norms))
             for seen in stack.coverage
         ]
-        stack.check_values(session.progress_bar())  # last, since it lets go of the pages that were read
 
         model, lines = apply_terms(model.clone(), stack.model, target.shapes, layers.PREFIX, mode)
         if text_target is not None:

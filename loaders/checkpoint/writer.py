@@ -17,6 +17,7 @@ from .spec import DTYPE_CODES, Spec, as_buffer
 
 _ALIGNMENT = 64
 _HEADROOM = 1 << 20
+_WORTH_FLUSHING = 1 << 20
 
 
 class FileLayout:
@@ -47,6 +48,9 @@ class FileLayout:
         with path.open("r+b") as stream:
             stream.seek(self.offsets[name])
             stream.write(as_buffer(tensor.cpu()))
+            if tensor.nbytes >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
+                # This starts the disk's write now, beside the next weight's arithmetic, and not all at once in `seal`.
+                os.posix_fadvise(stream.fileno(), self.offsets[name], tensor.nbytes, os.POSIX_FADV_DONTNEED)
 
     def seal(self, path: Path) -> None:
         """Write the header, without which the file does not open, and make it all last."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -38,12 +38,13 @@ class Order:
 @dataclass(eq=False)
 class Slot:
     buffer: torch.Tensor
+    views: list[list[torch.Tensor]]
+    """Each block's tensors over the buffer."""
     consumed: Event
     block: int | None = None
     version: int = 0
     filled: "Future[Event] | None" = None
     busy: bool = False
-    views: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
 
 class Ring:
@@ -53,7 +54,8 @@ class Ring:
         self._cargoes, self._order, self._transfer = cargoes, order, transfer
         with torch.inference_mode(False):
             buffers = [transfer.allocate(max(cargo.nbytes for cargo in cargoes)) for _ in range(slots)]
-        self._slots = [Slot(buffer, transfer.mark()) for buffer in buffers]
+            # All views are made now: made between blocks, they would pin the holes that activations leave in the heap.
+            self._slots = [Slot(b, [cargo.views(b) for cargo in cargoes], transfer.mark()) for b in buffers]
         self._worker = ThreadPoolExecutor(1, "weightlift-offload")
         self.misses = 0
         """How many blocks had not been fetched ahead when they were needed."""
@@ -75,9 +77,6 @@ class Ring:
         self._transfer.wait(slot.filled.result())
         # A backward pass through a weight that has since been replaced must fail, not give wrong gradients.
         torch.autograd.graph.increment_version(slot.buffer)
-        if block not in slot.views:
-            with torch.inference_mode(False):
-                slot.views[block] = cargo.views(slot.buffer)
         return slot
 
     def release(self, slot: Slot) -> None:

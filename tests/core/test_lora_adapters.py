@@ -109,6 +109,12 @@ def test_pointwise_and_fp8_factors_on_a_linear_weight():
     )
 
 
+def test_the_magnitude_on_the_strip_holds_for_factors_that_are_alike():
+    up, down = torch.randn(256, 1).repeat(1, 16).sign(), torch.randn(1, 64).repeat(16, 1)
+    recipe = Recipe({"fc.weight": torch.zeros(256, 64)}, [({"fc.lora_A": down, "fc.lora_B": up}, -0.5)])
+    assert recipe.plan().stack.coverage[0].magnitudes() == {"fc.weight": pytest.approx(float((up @ down).norm()) / 2)}
+
+
 def test_dora_strength_moves_from_the_base_to_the_trained_weight():
     weight, up, down, magnitude = torch.randn(8, 6), torch.randn(8, 2), torch.randn(2, 6), torch.rand(8) + 1
     moved = weight.double() + up.double() @ down.double()

@@ -27,6 +27,18 @@ def test_chained_stacks_and_lora_stack_make_one_patch_per_weight(wan):
     answers.assert_same(host.weights_of(model), weights)
 
 
+@pytest.mark.parametrize("dtype", ["default", "bf16", "fp16"])
+def test_on_a_cpu_the_pass_merges_to_the_bits_of_the_hosts_way(wan, monkeypatch, dtype):
+    *_, names = wan
+    model = host.load("wan.safetensors", weight_dtype=dtype)
+    plain, patched, by_host = host.weights_of(model), host.stack(model, *names), model.clone()
+    by_host.add_patches({key: patches[0][1] for key, patches in patched.patches.items()})
+    expected = host.weights_of(by_host)
+    monkeypatch.setattr(StackAdapter, "calculate_weight", None)
+    answers.assert_same(host.weights_of(patched.clone()), expected)
+    answers.assert_same(host.weights_of(model), plain)
+
+
 def test_zero_strength_and_no_rows_change_nothing(wan):
     model, _, _, names = wan
     patched, _, report = host.call("ApplyLoraStack", model, loras=host.rows((names[0][0], 0.0), ("None", 1.0)))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from ... import text
+from ...checkpoint import lazy
 from .base import Adapter, MalformedError
 
-_SAMPLED = 2048
+_SAMPLED_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,13 @@ class LowRank(Adapter):
         return self.down.shape[0]
 
     def norm(self) -> float:
-        """From the first values of each factor, taken as independent."""
-        if self.core is not None:
-            return super().norm()
-        up, down = (float(factor.reshape(-1)[:_SAMPLED].float().square().mean()) for factor in (self.up, self.down))
-        return abs(self.scale) * math.sqrt(up * down * self.rank * math.prod(self.shape))
+        """From rows of the change that are spread evenly."""
+        up, down = self.map(torch.Tensor.float).factors() if self.core is not None else self.factors()
+        rows = up[:: max(len(up) // _SAMPLED_ROWS, 1)].float()
+        norm = float((rows @ down.float()).norm()) * math.sqrt(len(up) / len(rows))
+        for factor in self.tensors():
+            lazy.release(factor)
+        return abs(self.scale) * norm
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product is the change, before `scale`."""
