@@ -81,12 +81,10 @@ class Host:
         """Every pending patch merged, as before the first step."""
         self.stock.comfy.model_management.load_models_gpu([model])
 
-    def step(self, model: Any, side: int) -> torch.Tensor:
-        """One sampler step on two frames of `side` by `side` latent pixels."""
+    def step(self, model: Any, side: int, steps: int = 1) -> torch.Tensor:
+        """Sampler steps on two frames of `side` by `side` latent pixels."""
         from blank_inputs import BlankInputs
 
         text, latent = BlankInputs().make(model, side)
-        result: torch.Tensor = self.stock.common_ksampler(model, 1, 1, 1.0, "euler", "simple", text, text, latent)[0][
-            "samples"
-        ]
-        return result
+        (result,) = self.stock.common_ksampler(model, 1, steps, 1.0, "euler", "simple", text, text, latent)
+        return torch.as_tensor(result["samples"])

@@ -3,6 +3,7 @@
 import shutil
 import statistics
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import models
@@ -10,7 +11,7 @@ import torch
 from harness import Row, fresh, measured, timed
 
 _SMALL_SIDE, _SIDE = 4, 16  # 8 and 128 tokens
-_STEPS = 5
+_JOBS, _STEPS = 4, 5
 
 
 @torch.inference_mode()
@@ -40,14 +41,19 @@ def stock_memory(folder: str, name: str) -> float:
 
 @torch.inference_mode()
 def step_times(folder: str, name: str) -> list[float]:
-    """Median seconds for a step, offloaded from disk and resident, taking turns."""
+    """Median seconds from one sampler step to the next, offloaded from disk and resident, taking turns."""
     host = models.Host(folder)
     resident = host.load(name)
     pair = host.ours.BlockOffloadLoader.execute(resident, 1, source="disk").args[0], resident
     if not torch.equal(*(host.step(model, _SMALL_SIDE) for model in pair)):
         raise RuntimeError("the offloaded latent differs from the resident one")
-    times = [[timed(lambda: host.step(model, _SIDE)) for model in pair] for _ in range(_STEPS)]  # noqa: B023
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    times: list[list[float]] = [[], []]
+    for _ in range(_JOBS):
+        for model, own in zip(pair, times, strict=True):
+            ticks = host.progress_times()
+            host.step(model, _SIDE, 3)
+            own += [later - earlier for earlier, later in pairwise(ticks)]
+    return list(map(statistics.median, times))
 
 
 @torch.no_grad()
