@@ -1,4 +1,4 @@
-"""What the benchmarks share: the pack, model files, a fresh process for each measurement, and the table's rows."""
+"""What the benchmarks share: a fresh process for each measurement, and the table's rows."""
 
 import gc
 import importlib.util
@@ -49,17 +49,6 @@ class Row:
             ratio,
             target + verdict,
         ]
-
-
-def import_pack() -> Any:
-    """The checkout as the package `weightlift`, whatever its folder is called."""
-    if "weightlift" not in sys.modules:
-        spec = importlib.util.spec_from_file_location("weightlift", ROOT / "__init__.py")
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules["weightlift"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["weightlift"])
-    return sys.modules["weightlift"]
 
 
 def fresh(function: Callable[..., Any], *arguments: Any, launcher: tuple[str, ...] = ()) -> Any:

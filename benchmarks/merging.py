@@ -101,13 +101,14 @@ def bare_loop(folder: str, name: str) -> float:
 def rows(folder: Path) -> Iterator[Row]:
     name = models.wan(folder)
     where = str(folder), name
-    # Taking turns, so that a slow minute of the machine does not fall on one side.
-    runs, floors, loops = zip(
-        *((fresh(ours, *where, True), fresh(floor, *where), fresh(bare_loop, *where)) for _ in range(_REPEATS)),
-        strict=True,
-    )
-    best, bare = min(runs, key=lambda run: run["seconds"]), min(floors)
-    theirs, peak = fresh(stock, *where, True), max(run["private"] for run in runs)
+    runs, floors, loops, stocks = [], [], [], []
+    for number in range(_REPEATS):  # taking turns, so that a slow minute of the machine does not fall on one side
+        stocks += [fresh(stock, *where, True)] if number else []
+        runs.append(fresh(ours, *where, True))
+        floors.append(fresh(floor, *where))
+        loops.append(fresh(bare_loop, *where))
+    best, theirs = (min(results, key=lambda run: run["seconds"]) for results in (runs, stocks))
+    bare, peak = min(floors), max(run["private"] for run in runs)
     yield Row("Three LoRAs to FP8", best["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
     yield Row("The same, against the floor", best["seconds"], bare, "s", "bare product, cast and read", within=1.25)
     yield Row("Its pass alone, against the floor", best["pass"], bare, "s", "bare product, cast and read")
@@ -115,5 +116,5 @@ def rows(folder: Path) -> Iterator[Row]:
     yield Row("Its peak private memory", peak, best["model"], "GB", "the finished model", within=1.25)
     yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
     pairs = [[fresh(route, *where, False)["seconds"] for route in (ours, stock)] for _ in range(2)]
-    plain, stocks = map(min, zip(*pairs, strict=True))
-    yield Row("Three LoRAs without FP8", plain, stocks, "s", "stock", faster_by=2)
+    plain, by_stock = map(min, zip(*pairs, strict=True))
+    yield Row("Three LoRAs without FP8", plain, by_stock, "s", "stock", faster_by=2)

@@ -9,6 +9,7 @@ from typing import Any
 import harness
 import samples
 import torch
+from environment import import_pack
 from safetensors.torch import save_file
 
 RANK = 32
@@ -57,7 +58,7 @@ class Host:
 
     def __init__(self, folder: str) -> None:
         samples.import_comfyui()
-        harness.import_pack()
+        import_pack()
         os.environ["WEIGHTLIFT_CACHE_DIR"] = str(Path(folder, "cache"))
         for kind in ("diffusion_models", "loras"):
             importlib.import_module("folder_paths").add_model_folder_path(kind, folder, True)

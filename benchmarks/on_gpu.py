@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from harness import Row, import_pack, timed
+from environment import import_pack
+from harness import Row, timed
 from torch import nn
 
 _WIDTH, _HIDDEN, _BLOCKS = 1536, 8960, 30  # Wan 1.3B's linear layers

@@ -12,7 +12,8 @@ from importlib import import_module
 from pathlib import Path
 
 import samples
-from harness import Row, fresh, import_pack, timed
+from environment import import_pack
+from harness import Row, fresh, timed
 
 
 def _hollow(path: Path, shapes: samples.Shapes) -> str:

@@ -9,7 +9,8 @@ import models
 import psutil
 import torch
 import torch.distributed as dist
-from harness import Row, fresh, import_pack, timed, warm
+from environment import import_pack
+from harness import Row, fresh, timed, warm
 
 _RANKS, _REPEATS, _BLOCKS = 2, 5, 10
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import models
-from harness import Row, evict, fresh, import_pack, settle, timed, warm
+from environment import import_pack
+from harness import Row, evict, fresh, settle, timed, warm
 
 _REPEATS = 3
 _READERS = {

@@ -21,7 +21,8 @@ from .quant.error import error_lines
 from .quant.format import Format
 from .quant.fp8 import BY_DTYPE
 from .quant.linear import QuantizedLinear
-from .quant.stored import QuantizedWeight, main_dtype
+from .quant.scales import main_dtype
+from .quant.stored import QuantizedWeight
 from .recipe import Plan, Recipe, as_recipe
 from .storage import run_to
 from .weights import missing_error

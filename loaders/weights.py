@@ -17,7 +17,8 @@ from .families.convert import convert
 from .families.table import Family, Layout, hidden_width
 from .lora.dialects import is_adapter_key
 from .quant.layers import block_of
-from .quant.stored import QuantizedWeight, attach_scales
+from .quant.scales import attach_scales
+from .quant.stored import QuantizedWeight
 
 COMFY_PREFIX = "model.diffusion_model."
 _PREFIXES = ("", "model.model.", "diffusion_model.", "transformer.", "unet.", "module.", "model.", "net.")

@@ -7,13 +7,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 import graphs
 import samples
 import torch
 from comfy_server import JobError, Server, install_pack
-from environment import ROOT, comfyui_dir
+from environment import ROOT, comfyui_dir, import_pack
 from safetensors.torch import load_file, save_file
 
 
@@ -39,19 +40,11 @@ def offer(paths: Sequence[Path], kind: str, folders: dict[str, dict[str, str]]) 
     return [path.absolute().name for path in paths]
 
 
-def split_strength(argument: str) -> tuple[Path, float]:
-    path, _, strength = argument.rpartition(":")
-    return (
-        (Path(path), float(strength))
-        if strength.strip("-").replace(".", "").isdigit() and path
-        else (Path(argument), 1.0)
-    )
-
-
 def run(arguments: argparse.Namespace, base: Path) -> int:
     folders: dict[str, dict[str, str]] = {}
-    own = [split_strength(argument) for argument in arguments.lora]
-    rows = list(zip(offer([path for path, _ in own], "loras", folders), (s for _, s in own), strict=True))
+    import_pack()
+    own = list(map(import_module("weightlift.__main__").split_strength, arguments.lora))
+    rows = list(zip(offer([Path(path) for path, _ in own], "loras", folders), (s for _, s in own), strict=True))
     if arguments.checkpoint:
         checkpoint = offer([arguments.checkpoint], "diffusion_models", folders)[0]
     else:

@@ -1,6 +1,7 @@
 """The development environment: a virtual environment and pinned ComfyUI trees, all outside the repository."""
 
 import hashlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("WEIGHTLIFT_DEV_DIR") or Path.home() / ".cache" / "weightlift-dev").absolute()
@@ -26,6 +28,17 @@ _LEFT_OUT = "comfyui-workflow-templates"  # large, and only stock's own template
 def comfyui_dir(version: str = CURRENT) -> Path:
     own = os.environ.get("COMFYUI_DIR") if version == CURRENT else None
     return Path(own).absolute() if own else HOME / f"ComfyUI-{version}"
+
+
+def import_pack() -> Any:
+    """The checkout as the package `weightlift`, whatever its folder is called."""
+    if "weightlift" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("weightlift", ROOT / "__init__.py")
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules["weightlift"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["weightlift"])
+    return sys.modules["weightlift"]
 
 
 def prepare(*versions: str) -> None:

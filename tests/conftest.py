@@ -1,20 +1,14 @@
-import importlib.util
 import os
 import sys
 from pathlib import Path
 
 import pytest
+from environment import ROOT, import_pack
 from hypothesis import HealthCheck, settings
-
-ROOT = Path(__file__).resolve().parent.parent
 
 # The root's `nodes` would shadow ComfyUI's, so the root is imported as a package and kept off the path.
 sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != ROOT]
-_spec = importlib.util.spec_from_file_location(
-    "weightlift", ROOT / "__init__.py", submodule_search_locations=[str(ROOT)]
-)
-sys.modules["weightlift"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(sys.modules["weightlift"])
+import_pack()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

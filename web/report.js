@@ -1,7 +1,10 @@
 // Shows each Weightlift node's report on the node. Reports hold text from files, so nothing here sets markup.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const TIERS = { device: "#3fb68b", "pinned RAM": "#4c9be8", RAM: "#7d86d8", disk: "#e0a23b" };
+const FAILED = "#ff7b72";
+const FADED = "0.4";
 const LINE_HEIGHT = 15;
 const TALLEST = 320;
 const NARROWEST = 440;
@@ -39,11 +42,12 @@ function addPanel(node) {
   return panel;
 }
 
-function show(node, output) {
+function show(node, output, colour = "") {
   const [report] = output?.text ?? [];
   if (report === undefined || !node?.comfyClass?.startsWith("Weightlift")) return;
   const strips = (output.weightlift_strips ?? []).filter((strip) => strip.cells.length);
   const panel = (node.weightliftPanel ??= addPanel(node));
+  Object.assign(panel.content.style, { color: colour, opacity: "" });
   panel.content.replaceChildren(element("div", "overflow-wrap:anywhere", report), ...strips.map(drawStrip));
 
   // The page may not have laid the panel out yet, so its height comes from the text.
@@ -55,8 +59,23 @@ function show(node, output) {
   node.setDirtyCanvas(true, true);
 }
 
+// A report fades when a job starts, and comes back once that job has run its node or found it in the cache.
+function fade(nodes, opacity) {
+  for (const node of nodes) if (node?.weightliftPanel) node.weightliftPanel.content.style.opacity = opacity;
+}
+
 app.registerExtension({
   name: "weightlift.report",
+  setup() {
+    api.addEventListener("execution_start", () => fade(app.graph.nodes, FADED));
+    api.addEventListener("execution_cached", ({ detail }) => {
+      fade(app.graph.nodes.filter((node) => detail.nodes.includes(String(node.id))), "");
+    });
+    api.addEventListener("execution_error", ({ detail }) => {
+      const node = app.graph.getNodeById(detail.node_id);
+      if (node?.comfyClass === detail.node_type) show(node, { text: [detail.exception_message.trim()] }, FAILED);
+    });
+  },
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Weightlift")) return;
     node.setSize([Math.max(node.size[0], NARROWEST), node.size[1]]);

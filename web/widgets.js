@@ -1,4 +1,4 @@
-// Two things that the frontend leaves undone for our nodes' widgets.
+// What the frontend leaves undone for our nodes' widgets.
 import { app } from "../../scripts/app.js";
 
 // The classic canvas ignores the schema's `advanced`. Fold such a widget until it is changed, or until the user
@@ -22,17 +22,30 @@ function keepValue(widget, remembered) {
   };
 }
 
+// Refresh passes over the rows' lists of files, and rows that are added later are made from the old list.
+function offerFiles(widget, files) {
+  if (files && widget.name.startsWith("loras.lora_")) widget.options.values = files;
+}
+
 app.registerExtension({
   name: "weightlift.widgets",
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Weightlift")) return;
     const remembered = new Map();
+    let files;
 
     function adopt(widget) {
       foldWhileDefault(widget);
       if (widget.name.startsWith("loras.")) keepValue(widget, remembered);
+      offerFiles(widget, files);
       return widget;
     }
+
+    node.refreshComboInNode = (definitions) => {
+      const counts = definitions[node.type]?.input.required.loras?.[1].options;
+      files = counts?.[0].inputs.required.lora_1[1].options;
+      node.widgets?.forEach((widget) => offerFiles(widget, files));
+    };
 
     // Otherwise a folded widget leaves a gap.
     node.getLayoutWidgets = () => node.widgets?.filter((widget) => node.isWidgetVisible(widget)) ?? [];

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..checkpoint import pages
 from ..checkpoint.lazy import FileTensor
 from ..checkpoint.mapping import Source
 from ..checkpoint.spec import Spec
@@ -61,6 +62,8 @@ def load_broadcast(
             buffer: torch.Tensor | None
             if coming is None:
                 buffer = Spec((bucket.nbytes,), torch.uint8).empty(target if target == world.device else "cpu")
+                if buffer.is_cpu:
+                    pages.fault_in(buffer.data_ptr(), buffer.nbytes)
             else:
                 buffer, coming = coming.result(), reader.submit(next, filled, None)
             assert buffer is not None

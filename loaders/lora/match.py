@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 from .. import text
 from ..errors import WeightliftError
-from ..families.guess import guess_families
 from ..families.links import Link
-from ..families.table import hidden_width
 from .adapters import Adapter
 from .blocks import BlockStrengths
 from .merge import Term
+from .misfit import made_for
 from .parse import LoraFile, Module
 from .target import Target
 
@@ -118,31 +117,3 @@ def _fits(given: tuple[int, ...], expected: tuple[int, ...], widenable: bool) ->
         return given[2:] == expected[2:]
     same_kernel = len(given) <= 2 or [n for n in given[1:] if n != 1] == [n for n in expected[1:] if n != 1]
     return same_kernel and math.prod(given) == math.prod(expected)
-
-
-def made_for(lora: LoraFile, target: Target) -> str:
-    """The remedy for a LoRA that does not fit: the family and size that it seems made for, beside the model's."""
-    modules = [module for module in lora.modules if not module.for_text]
-    families = guess_families(module.name for module in modules)
-    if target.family in families:
-        families = [target.family]
-    width = hidden_width(adapter.shape for module in modules for _, adapter in module.changes)
-    ours = _sized(
-        target.family.title if target.family else "",
-        target.family.widths if target.family else {},
-        hidden_width(target.shapes.values()),
-    )
-    if not families:
-        return (
-            f"Its layers ({text.some((m.stem for m in lora.modules), 2)}) are of no known "
-            f"family; pick one made for {ours}."
-        )
-    theirs = _sized(" or ".join(family.title for family in families), families[0].widths, width)
-    if theirs == ours:
-        return f"It seems made for another variant of {ours}, or is damaged; pick one made for this model."
-    return f"It seems made for {theirs}, and this model is {ours}; pick a LoRA made for this model."
-
-
-def _sized(title: str, widths: dict[int, str], width: int) -> str:
-    name = " ".join(filter(None, (title or "a model", widths.get(width))))
-    return f"{name} (width {width})" if width else name

@@ -11,7 +11,7 @@ from .. import text
 from ..checkpoint import lazy
 from ..checkpoint.mapping import Checkpoint
 from ..errors import WeightliftError
-from ..quant.stored import attach_scales
+from ..quant.scales import attach_scales
 from . import adapters
 from .adapters import Adapter, MalformedError
 from .config import ScaleRules

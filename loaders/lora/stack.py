@@ -10,8 +10,9 @@ from .. import text
 from ..checkpoint.mapping import Checkpoint, Source
 from ..errors import WeightliftError
 from ..progress import Meter, Progress
-from .match import Matched, made_for, match_modules
+from .match import Matched, match_modules
 from .merge import Term
+from .misfit import made_for
 from .parse import LoraFile, parse_lora
 from .target import Target
 

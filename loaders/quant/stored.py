@@ -1,17 +1,14 @@
-"""Weights that a file already holds quantized: every spelling of their scales, brought to one form."""
+"""A weight that a file already holds quantized."""
 
-from collections import Counter
-from collections.abc import Mapping
+import re
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from .. import text
-from ..checkpoint import safe_json
 from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor
-from ..checkpoint.reading import QUANT_METADATA, quantized_layers
-from ..checkpoint.spec import Spec, as_buffer, is_wide_float
+from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
 from . import FORMATS
 from .format import Format, options_tensor
@@ -19,17 +16,10 @@ from .fp8 import BY_DTYPE
 from .int8 import INT8
 from .mxfp8 import MXFP8
 
-_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
-_EXTRAS = {
-    "input_scale": "input_scale",
-    "scale_input": "input_scale",
-    "weight_scale_2": "weight_scale_2",
-    "pre_quant_scale": "pre_quant_scale",
-}
-_OPTIONS = "comfy_quant"
-_MARKER = "scaled_fp8"
+OPTIONS = "comfy_quant"
 _PLAIN_OPTIONS = {"format", "full_precision_matrix_mult"}
 _BY_HOST_NAME = {format.host_name: format for format in FORMATS.values()}
+_FOUR_BITS = re.compile(r"(?<!e)4")  # nvfp4 or int4, two to a byte; not e4m3
 _USUAL_BLOCKS = (128, 64, 32, 16, 256)
 
 
@@ -57,7 +47,7 @@ class QuantizedWeight(LazyTensor):
             raise self._refusal(f"is {text.dtype_name(data.spec.dtype)} with a scale, in no format that is known")
         elif declared is MXFP8 and not MXFP8.fits(data.spec.shape):
             self.format = None
-        packed = self.format is None and "4" in str(options.get("format")).replace("e4", "")
+        packed = self.format is None and _FOUR_BITS.search(str(options.get("format")))
         shape = (data.spec.rows, 2 * data.spec.columns) if packed else data.spec.shape
         self.spec = Spec(shape, dtype)
         self._tile = self._tile_shape() if self.format and self.format is not MXFP8 else (1, 1)
@@ -90,7 +80,7 @@ class QuantizedWeight(LazyTensor):
             if self.format is not MXFP8:
                 scale = HeldTensor(self._scales.squeeze() if self._scales.numel() == 1 else self._scales, self.who)
         marker = HeldTensor(options_tensor(options), self.who)
-        return {"weight": data, "weight_scale": scale, **self.extras, _OPTIONS: marker}
+        return {"weight": data, "weight_scale": scale, **self.extras, OPTIONS: marker}
 
     def check_readable(self) -> None:
         if self.format is None:
@@ -149,65 +139,10 @@ class QuantizedWeight(LazyTensor):
         )
 
 
-def attach_scales(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], who: str) -> dict[str, LazyTensor]:
-    """The same model with each quantized weight as one entry, and its scales and markers folded into it."""
-    listed = quantized_layers(metadata[QUANT_METADATA], who) if QUANT_METADATA in metadata else {}
-    dtype = main_dtype(tensors, only_wide=True)
-    marker = next((t for name, t in tensors.items() if name.rpartition(".")[2] == _MARKER), None)
-    rest = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2] != _MARKER}
-    for name in [name for name in rest if name.endswith(".weight")]:
-        layer, data = name.removesuffix("weight"), rest[name]
-        scales = [rest.pop(layer + leaf) for leaf in _SCALES if layer + leaf in rest]
-        options = _options(layer, rest, listed)
-        if not scales:
-            if options and not is_wide_float(data.spec.dtype):
-                raise WeightliftError(
-                    f"{data.who}: {text.printable(name)} is quantized, and {layer}weight_scale is missing. "
-                    "Download the file again."
-                )
-            continue
-        extras = {ours: rest.pop(layer + leaf) for leaf, ours in _EXTRAS.items() if layer + leaf in rest}
-        if is_wide_float(data.spec.dtype):
-            # Converters leave a scale of one beside the layers that they skip.
-            if not bool((scales[0].read().float() == 1).all()):
-                rest[name] = _scaled_copy(data, scales[0])
-            continue
-        if marker is not None and marker.spec.shape != (2,) and not options:
-            options = {"format": None}  # the old marker asks for exact products only when it has two elements
-        rest[name] = QuantizedWeight(name, data, scales[0], options, extras, dtype)
-    return rest
-
-
 def is_rescaled(tensor: LazyTensor) -> bool:
     """Whether reading a tensor applies a quantized weight's scales."""
     parts = [part for part, _, _ in tensor.parts] if isinstance(tensor, JoinedTensor) else [tensor]
     return any(isinstance(part, QuantizedWeight) for part in parts)
-
-
-def main_dtype(tensors: Mapping[str, LazyTensor], only_wide: bool = False) -> torch.dtype:
-    """The floating-point dtype that most of a model's values have."""
-    counts: Counter[torch.dtype] = Counter()
-    for name, tensor in tensors.items():
-        spec = tensor.spec
-        wanted = is_wide_float(spec.dtype) if only_wide else spec.dtype.is_floating_point
-        if wanted and name.rpartition(".")[2] not in (*_SCALES, *_EXTRAS):
-            counts[spec.dtype] += spec.rows * spec.columns
-    return counts.most_common(1)[0][0] if counts else torch.bfloat16
-
-
-def _options(layer: str, rest: dict[str, LazyTensor], listed: dict[str, Any]) -> dict[str, Any]:
-    stored = rest.pop(layer + _OPTIONS, None)
-    if stored is not None:
-        raw = bytes(as_buffer(stored.read()))
-        return safe_json.parse_object(raw, f"{stored.who}: {text.printable(layer)}{_OPTIONS}") if any(raw) else {}
-    names = (layer[:-1], layer[:-1].removeprefix("model.diffusion_model."))
-    options: Any = next((listed[name] for name in names if name in listed), {})
-    return options if isinstance(options, dict) else {"format": options}
-
-
-def _scaled_copy(data: LazyTensor, scale: LazyTensor) -> LazyTensor:
-    weight = QuantizedWeight("a weight", data, scale, {"format": "float8_e4m3fn"}, {}, data.spec.dtype)
-    return JoinedTensor([(weight, 0, data.spec.rows)])
 
 
 def _block_side(length: int, blocks: int) -> int | None:

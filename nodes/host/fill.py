@@ -13,7 +13,8 @@ from ...loaders.families.table import split_leaf
 from ...loaders.job import Job
 from ...loaders.pipeline import Pass
 from ...loaders.quant.layers import block_of
-from ...loaders.quant.stored import QuantizedWeight, attach_scales
+from ...loaders.quant.scales import attach_scales
+from ...loaders.quant.stored import QuantizedWeight
 from ...loaders.weights import Weights, missing_error
 from . import layers
 

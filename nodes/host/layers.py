@@ -9,7 +9,7 @@ from torch import nn
 from ...loaders.checkpoint.lazy import LazyTensor, wrap
 from ...loaders.checkpoint.spec import Spec
 from ...loaders.quant.int8 import INT8
-from ...loaders.quant.stored import attach_scales
+from ...loaders.quant.scales import attach_scales
 from .tree import Originals, check_ordinary
 
 PREFIX = "diffusion_model."

@@ -74,7 +74,7 @@ def quantize(
     if kept:
         worst = sorted(kept, key=stored.facts.__getitem__)
         lines.append(
-            f"{text.count(len(kept), 'layer')} over {max_error:g}% error stay in full precision: {text.some(worst)}"
+            f"{text.count(len(kept), 'layer')} over {max_error:g}% error, left in full precision: {text.some(worst)}"
         )
     if patcher.attachments.get(WIDENED):
         lines.append("the files were already quantized and were widened to load, so this is their second rounding")

@@ -39,11 +39,9 @@ def apply_terms(
         add_terms(clone, merged, {prefix + name: shape for name, shape in shapes.items()})
     lines = []
     if beside:
-        lines.append(f"{text.count(len(beside), 'layer')} run their LoRAs beside the weight, at full effect")
+        lines.append(f"in {text.count(len(beside), 'layer')}, LoRAs run beside the weight at full effect")
     if folded:
-        lines.append(
-            f"{text.count(folded, 'quantized layer')} have their LoRAs folded in, with unbiased stochastic rounding"
-        )
+        lines.append(f"LoRAs are folded into {text.count(folded, 'quantized layer')} with unbiased stochastic rounding")
     return add_beside(clone, beside) if beside else clone, lines
 
 

@@ -96,7 +96,7 @@ def test_error_limit_keeps_the_worst_layers(wan):
     weights["blocks.2.ffn.0.weight"] = weights["blocks.2.ffn.0.weight"].clone()
     weights["blocks.2.ffn.0.weight"][1::2, 0] = 3.0  # rows that a sample would miss
     model, report = host.call("Fp8Optimize", host.stock(weights), "int8", max_error=0.9)
-    assert "1 layer over 0.9% error stay in full precision: blocks.2.ffn.0.weight" in report
+    assert "1 layer over 0.9% error, left in full precision: blocks.2.ffn.0.weight" in report
     assert len(quantized_layers(model)) == 39
     assert torch.equal(host.weights_of(model)["blocks.2.ffn.0.weight"], weights["blocks.2.ffn.0.weight"])
 

@@ -131,9 +131,27 @@ def test_from_search_to_a_damaged_shard(server, page, tmp_path):
 
     files.cut(server.base / "models" / "diffusion_models" / "small_wan" / samples.shard_name(2, 3), 5000)
     assert queue(page) == "execution_error"
+    assert "is cut short by 5.0 KB" in reports(page)[0]
+    opacities = [on_node(page, kind, "return node.weightliftPanel.content.style.opacity") for kind in KINDS]
+    assert opacities == ["", "0.4", "0.4", "0.4"]
     page.get_by_role("button", name="View details").click()
     page.get_by_text("is cut short by 5.0 KB").first.wait_for()
     shoot(page, tmp_path, "error")
+
+
+def test_refresh_offers_new_files_in_every_row(server, page):
+    def offered(kind, name):
+        return on_node(page, kind, "return node.widgets.find((w) => w.name === value).options.values", name)
+
+    page.evaluate("(kinds) => { app.graph.clear(); kinds.map((k) => app.graph.add(LiteGraph.createNode(k))) }", KINDS)
+    for kind in ("loras", "diffusion_models"):
+        files.save(server.base / "models" / kind / "new.safetensors", {"x": torch.ones(1)})
+    assert "new.safetensors" not in offered(STACK, "loras.lora_1")
+    page.evaluate("app.refreshComboInNodes()")
+    assert "new.safetensors" in offered(LOAD, "checkpoint")
+    assert "new.safetensors" in offered(STACK, "loras.lora_1")
+    set_widgets(page, STACK, {"loras": "3"})
+    assert "new.safetensors" in offered(STACK, "loras.lora_3")
 
 
 def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):
