@@ -55,7 +55,8 @@ def load_into(
             layer = job.name.removesuffix("weight")
             scale = tensors.pop(f"{layer}weight_scale", torch.ones(()))
             quantized = QuantizedLinear(format, tensors.pop(job.name), scale, tensors.pop(f"{layer}bias", None))
-            module.set_submodule(layer[:-1], quantized.train(layers[job.name].training))
+            parent, _, child = layer[:-1].rpartition(".")
+            module.get_submodule(parent).add_module(child, quantized.train(layers[job.name].training))
     assign(module, tensors)
     for name, terms in plan.beside.items():
         Beside(module.get_submodule(name.removesuffix(".weight")), terms)

@@ -44,8 +44,7 @@ def rows_input(files: list[str]) -> io.Input:
             ),
         ]
 
-    # The first option is what a new node shows.
-    counts = [*range(1, MOST_ROWS + 1), 0]
+    counts = [*range(1, MOST_ROWS + 1), 0]  # on Refresh, the page takes the list of files from the first
     options = [io.DynamicCombo.Option(str(count), [w for n in range(1, count + 1) for w in row(n)]) for count in counts]
     return io.DynamicCombo.Input("loras", options=options, tooltip="How many LoRAs. Chain another stack for more.")
 

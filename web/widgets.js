@@ -54,6 +54,9 @@ app.registerExtension({
     node.addWidget = function () {
       return adopt(addWidget.apply(this, arguments));
     };
+    // The frontend sorts the counts, so a new stack would start with no row. A saved count is set after this.
+    const count = node.widgets?.find((widget) => widget.name === "loras");
+    if (count) count.value = "1";
     node.setSize([node.size[0], node.computeSize()[1]]);
   },
 });

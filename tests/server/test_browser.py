@@ -154,6 +154,15 @@ def test_refresh_offers_new_files_in_every_row(server, page):
     assert "new.safetensors" in offered(STACK, "loras.lora_3")
 
 
+def test_a_stack_saved_with_no_rows_opens_with_none(page):
+    page.evaluate("(kind) => { app.graph.clear(); app.graph.add(LiteGraph.createNode(kind)) }", STACK)
+    set_widgets(page, STACK, {"loras": "0", "mode": "merge"})
+    page.evaluate("app.loadGraphData(app.graph.serialize())")
+    assert [node["inputs"] for node in prompt(page).values()] == [
+        {"loras": "0", "mode": "merge", "on_unmatched": "report"}
+    ]
+
+
 def test_example_workflows_are_offered_and_hold_our_nodes_values(server, page):
     offered = server.call("/workflow_templates")["weightlift"]
     paths = sorted((ROOT / "example_workflows").glob("*.json"))
