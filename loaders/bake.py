@@ -16,6 +16,7 @@ from .checkpoint.mapping import Source
 from .checkpoint.output import Output
 from .checkpoint.spec import Spec
 from .distributed.world import Ranks, World
+from .errors import WeightliftError
 from .job import Job, output_specs
 from .pipeline import Pass
 from .progress import Progress
@@ -64,6 +65,8 @@ def bake(
             weights.check_complete()
         weights = weights.in_layout(recipe.layout) if recipe.layout else weights.for_comfy()
         plan = recipe.plan(weights)
+        if not plan.jobs:
+            raise WeightliftError(f"{weights.label}: include and exclude leave no tensor to write. Change them.")
         plan.stack.check_values()
         prefix = weights.prefix if weights.others else ""
         jobs = [replace(job, name=prefix + job.name) for job in plan.jobs]

@@ -11,7 +11,8 @@ from . import text
 from .checkpoint.filters import KeyFilter, Patterns, spelled
 from .checkpoint.mapping import Checkpoint, Source
 from .checkpoint.spec import Spec
-from .families.table import Layout
+from .errors import WeightliftError
+from .families.table import LAYOUTS, Layout
 from .job import Job, output_specs, plan_jobs
 from .lora.fused import through_fused
 from .lora.merge import Term
@@ -67,6 +68,14 @@ class Recipe:
     strict: bool = False
     mmap: bool = True
 
+    def __post_init__(self) -> None:
+        if self.dtype is not None and not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
+            raise WeightliftError(
+                f"dtype is {self.dtype!r}. Give a floating-point one such as torch.bfloat16; to quantize, set format."
+            )
+        if self.layout not in (None, *LAYOUTS):
+            raise WeightliftError(f"'{self.layout}' is not a layout. Choose one of {', '.join(LAYOUTS)}.")
+
     def open(self) -> Weights:
         return Weights.of(Checkpoint(self.source, mmap=self.mmap))
 
@@ -93,6 +102,8 @@ class Recipe:
             edits, wanted = fused.get(name, terms), format if name in chosen.names else None
             plan.jobs.extend(plan_jobs(name, tensor, edits, wanted, dtype, self.fast_matmul))
         plan.notes.extend(job_notes(plan.jobs))
+        if self.fast_matmul and not format:
+            plan.notes.append("fast_matmul has no effect without a format")
         return plan
 
     def stream(
@@ -125,7 +136,7 @@ class Recipe:
         return plan_stack(self._loras(), Target(weights.shapes), strict=self.strict, mmap=self.mmap)
 
     def _loras(self) -> list[Lora]:
-        given = [self.loras] if isinstance(self.loras, (str, os.PathLike)) else self.loras
+        given = [self.loras] if isinstance(self.loras, (str, os.PathLike, Lora, Mapping)) else self.loras or ()
         return [x if isinstance(x, Lora) else Lora(*x) if isinstance(x, tuple) else Lora(x) for x in given]
 
 

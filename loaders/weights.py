@@ -36,6 +36,7 @@ class Weights:
     family: Family | None
     layout: Layout
     metadata: dict[str, str]
+    stored_layout: Layout
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Weights":
@@ -47,7 +48,7 @@ class Weights:
         others = {name: tensor for name, tensor in stored.items() if name not in inside}
         layout = family.layout_of(modules_of(tensors)) if family else "original"
         metadata = {key: value for key, value in checkpoint.metadata.items() if key != QUANT_METADATA}
-        return cls(checkpoint, tensors, others, prefix, family, layout, metadata)
+        return cls(checkpoint, tensors, others, prefix, family, layout, metadata, layout)
 
     @property
     def label(self) -> str:
@@ -121,7 +122,9 @@ class Weights:
     def summary(self) -> str:
         """As in "Wan2.2/high_noise: Wan, diffusers layout, 6 files, 28.6 GB bfloat16"."""
         family = [self.family.title] if self.family else []
-        layout = [f"{self.layout.replace('comfy', 'ComfyUI')} layout"] if self.family and self.family.rows else []
+        layout = (
+            [f"{self.stored_layout.replace('comfy', 'ComfyUI')} layout"] if self.family and self.family.rows else []
+        )
         sizes = " + ".join(f"{text.size(nbytes)} {kind}" for kind, nbytes in self.census().items())
         return f"{self.label}: " + ", ".join([*family, *layout, text.count(len(self.checkpoint.files), "file"), sizes])
 

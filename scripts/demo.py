@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace, base: Path) -> int:
     folders: dict[str, dict[str, str]] = {}
     import_pack()
     own = list(map(import_module("weightlift.__main__").split_strength, arguments.lora))
-    rows = list(zip(offer([Path(path) for path, _ in own], "loras", folders), (s for _, s in own), strict=True))
+    files = [next(Path(path).glob("*.safetensors"), Path(path)) for path, _ in own]  # the node lists files, not folders
+    rows = list(zip(offer(files, "loras", folders), (s for _, s in own), strict=True))
     if arguments.checkpoint:
         checkpoint = offer([arguments.checkpoint], "diffusion_models", folders)[0]
     else:

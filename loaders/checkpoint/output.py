@@ -144,7 +144,7 @@ class Output:
                 )
         if existing and not overwrite:
             raise WeightliftError(
-                f"{existing[0]} already exists. Choose another name, or ask to overwrite it (--overwrite)."
+                f"{existing[0]} already exists. Choose another name, or pass --overwrite (overwrite=True in Python)."
             )
 
 

@@ -79,7 +79,9 @@ def plan_stack(
     for lora in loras:
         file = parse_lora(Checkpoint(lora.source, mmap=mmap))
         clip_strength = lora.strength if lora.clip_strength is None else lora.clip_strength
-        if not (math.isfinite(lora.strength) and math.isfinite(clip_strength)):
+        if not isinstance(lora.blocks, str):
+            raise WeightliftError(f"{file.label}: its blocks are not text. Give them as in '0-9:0, 20:0.5'.")
+        if not all(hasattr(value, "__float__") and math.isfinite(value) for value in (lora.strength, clip_strength)):
             raise WeightliftError(f"{file.label}: its strength is not a finite number. Give one such as 0.8.")
         for_text = [module for module in file.modules if module.for_text]
         ours = match_modules(file, (m for m in file.modules if not m.for_text), model, lora.strength, lora.blocks)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from support import answers, diffusers_models, files, toy
 from support.answers import assert_same, refused
-from weightlift import Checkpoint, Recipe, WeightliftError, bake
+from weightlift import Checkpoint, Lora, Recipe, WeightliftError, bake
 from weightlift.loaders.checkpoint import pages
 from weightlift.loaders.checkpoint.writer import FileLayout
 
@@ -172,3 +172,25 @@ def test_the_header_records_the_recipe_without_paths(tmp_path, recipe):
     assert (record["format_version"], record["source"]) == (1, "source")
     assert record["loras"] == [{"file": "lora.safetensors", "strength": 0.5, "blocks": ""}]
     assert tmp_path.name not in json.dumps(metadata)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dtype": torch.int8}, "to quantize, set format"),
+        ({"dtype": "bfloat16"}, "torch.bfloat16"),
+        ({"layout": "comfyui"}, "comfy, original, diffusers"),
+        ({"include": "nothing"}, "leave no tensor"),
+        ({"loras": Lora(toy.lora(), "0.8")}, "not a finite number"),
+        ({"loras": [Lora(toy.lora(), blocks=[0])]}, "blocks are not text"),
+    ],
+)
+def test_settings_that_make_no_model_are_refused(tmp_path, options, cause):
+    with refused(cause):
+        bake(Recipe(toy.weights(), **options), tmp_path / "out.safetensors")
+    assert not (tmp_path / "out.safetensors").exists()
+
+
+def test_the_report_gives_the_layout_of_the_source(tmp_path):
+    baked = bake(diffusers_models.build("wan").state_dict(), tmp_path / "out.safetensors")
+    assert "Wan, diffusers layout" in baked.report
