@@ -15,6 +15,7 @@ import torch
 
 from . import text
 from .checkpoint import pages
+from .checkpoint.lazy import FileTensor
 from .checkpoint.spec import Spec
 from .errors import WeightliftError
 from .job import Job, Result
@@ -108,7 +109,11 @@ class Pass:
         """The finished weight, or only these rows of it."""
         spec, format = job.spec, job.format
         first, last = rows or (0, spec.rows)
-        data = Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype).empty()
+        part = Spec((last - first, *spec.shape[1:]) if spec.shape else (), spec.dtype)
+        if job.is_view and isinstance(job.source, FileTensor):
+            offset = job.source.offset + first * spec.columns * spec.dtype.itemsize
+            return Result(job, FileTensor(job.source.file, part, offset).read())
+        data = part.empty()
         matrix = data.view(last - first, spec.columns)
         if torch.get_num_threads() <= _FEW_THREADS:
             pages.fault_in(data.data_ptr(), data.nbytes)
