@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import samples
 import torch
 from comfy_server import JobError
 from environment import ROOT
+from playwright.sync_api import TimeoutError as PageTimeoutError
 
 from support import browser, files, served
 from support.browser import on_node, prompt, set_widgets
@@ -46,12 +48,17 @@ def shoot(page, tmp_path, name):
 
 def add_from_search(page, words, title, x, y):
     count = page.evaluate("app.graph.nodes.length")
-    page.mouse.dblclick(x, 600)
-    page.get_by_placeholder("Add a node...").fill(words)
+    box = page.get_by_placeholder("Add a node...")
+    for _ in range(10):  # a busy page takes a double click for two, and the dialog ignores one just after it closed
+        page.mouse.dblclick(x, 600)
+        with suppress(PageTimeoutError):
+            box.wait_for(timeout=4000)
+            break
+    box.fill(words)
     page.locator("#results-list").get_by_text(title, exact=True).first.click()
     page.wait_for_function(f"app.graph.nodes.length > {count}")
-    page.get_by_placeholder("Add a node...").wait_for(state="detached")
-    page.wait_for_timeout(500)  # the dialog ignores a second opening at once
+    box.wait_for(state="detached")
+    page.wait_for_timeout(500)
     return page.evaluate("(at) => { const node = app.graph.nodes.at(-1); node.pos = at; return node.type }", [x, y])
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from functools import partial
 
 import pytest
 from environment import ROOT
@@ -15,7 +16,10 @@ from environment import ROOT
 @pytest.mark.skipif(os.name != "posix", reason="it presses Ctrl+C with a signal")
 def test_the_demo_prints_four_reports_serves_and_leaves_nothing(tmp_path):
     command, scratch = [sys.executable, ROOT / "scripts" / "demo.py", "--serve"], {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | scratch) as demo:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background inherits it as ignored
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | scratch, preexec_fn=heed
+    ) as demo:
         try:
             printed = ""
             while "Ctrl+C" not in printed and (line := demo.stdout.readline()):

@@ -74,7 +74,7 @@ def case_shard(rank, size):
 
 def case_each_rank_reads_its_share(rank, size):
     real, read = WeightFile.read_into, []
-    WeightFile.read_into = lambda file, offset, buffer: read.append(len(buffer)) or real(file, offset, buffer)
+    WeightFile.read_into = lambda file, at, buffer, **rest: read.append(len(buffer)) or real(file, at, buffer, **rest)
     found = load_sharded(Recipe("flux", format="fp8_e4m3fn", layout="comfy"))
     WeightFile.read_into = real
     total = sum(path.stat().st_size for path in Path("flux").glob("*.safetensors"))
