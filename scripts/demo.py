@@ -40,11 +40,19 @@ def offer(paths: Sequence[Path], kind: str, folders: dict[str, dict[str, str]]) 
     return [path.absolute().name for path in paths]
 
 
+def lora_file(path: Path) -> Path:
+    """The node lists files, so a folder stands for the one LoRA in it."""
+    found = list(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if len(found) != 1:
+        sys.exit(f"{path} holds {len(found)} .safetensors files. Name the one to apply.")
+    return found[0]
+
+
 def run(arguments: argparse.Namespace, base: Path) -> int:
     folders: dict[str, dict[str, str]] = {}
     import_pack()
     own = list(map(import_module("weightlift.__main__").split_strength, arguments.lora))
-    files = [next(Path(path).glob("*.safetensors"), Path(path)) for path, _ in own]  # the node lists files, not folders
+    files = [lora_file(Path(path)) for path, _ in own]
     rows = list(zip(offer(files, "loras", folders), (s for _, s in own), strict=True))
     if arguments.checkpoint:
         checkpoint = offer([arguments.checkpoint], "diffusion_models", folders)[0]
