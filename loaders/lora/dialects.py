@@ -98,7 +98,7 @@ def parse_key(name: str) -> Key | None:
     stem, role = name[: ending.start()], _ENDINGS[ending.lastindex - 1][1]
     prefix = _PREFIX.match(stem)
     _, dialect, for_text = _PREFIXES[prefix.lastindex - 1] if prefix and prefix.lastindex else ("", "PEFT", False)
-    module = stem[prefix.end() if prefix else 0 :]
+    module = as_written(stem)
     if re.search(r"processor\.(?:qkv|proj)", module):
         dialect = "XLabs"
     elif ".default" in ending[0]:
@@ -106,6 +106,12 @@ def parse_key(name: str) -> Key | None:
     elif dialect == "ComfyUI" and re.match(r"\.lora_[AB]", ending[0]):
         dialect = "diffusion-pipe/ai-toolkit"
     return Key(stem, _renamed(module), role, for_text, dialect)
+
+
+def as_written(stem: str) -> str:
+    """A stem's module before any renaming."""
+    prefix = _PREFIX.match(stem)
+    return stem[prefix.end() :] if prefix else stem
 
 
 @lru_cache(maxsize=4096)  # a module's tensors, and the LoRAs of a stack, repeat its name

@@ -15,7 +15,7 @@ from ..quant.scales import attach_scales
 from . import adapters
 from .adapters import Adapter, MalformedError
 from .config import ScaleRules
-from .dialects import Key, is_adapter_key, parse_key
+from .dialects import Key, as_written, is_adapter_key, parse_key
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label
         alpha = (number("alpha") or None) if rank else None
         scalar = number("scalar")
         parts.append(rules.joined_parts(key.module, rank, alpha))
-        return rule.scale(key.module, rank, alpha) * parts[-1] * (1.0 if scalar is None else scalar)
+        return rule.scale(as_written(key.stem), rank, alpha) * parts[-1] * (1.0 if scalar is None else scalar)
 
     try:
         changes = adapters.build(tensors, scale, rule.transposed)

@@ -11,7 +11,7 @@ from ..families.convert import module_shapes
 from ..families.guess import flatten
 from ..families.links import Link, links
 from ..families.table import LAYOUTS, split_leaf
-from .dialects import parse_key
+from .dialects import as_written, parse_key
 
 _XLABS_PARTS = 3
 # What diffusers' `fuse_projections` makes of an attention's layers.
@@ -54,8 +54,10 @@ class Target:
 
     def find(self, stem: str, module: str) -> list[Link] | None:
         """The rows that a LoRA's module stands for; `here` is the model's side of each link."""
-        flat = flatten(module)
-        ours = self._exact.get(module) or self._flat.get(flat) or self._exact.get(stem)
+        flat, written = flatten(module), as_written(stem)
+        # One trainer's name for a layer may be another layer's real name in some model.
+        literal = self._exact.get(written) or self._flat.get(flatten(written))
+        ours = literal or self._exact.get(module) or self._flat.get(flat) or self._exact.get(stem)
         theirs = ours or self._stems.get(stem) or self._aliased.get(flat)
         return theirs or self._fused(flat) or self._part(module) or self._in_encoder(stem, flat)
 

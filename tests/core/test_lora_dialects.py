@@ -50,6 +50,20 @@ def test_spellings(stem, down, up, dialect, alpha):
     assert f"1/1 layers   rank 4, {dialect}" in Recipe(WEIGHTS, [lora]).plan().lines()[1]
 
 
+@pytest.mark.parametrize(
+    ("stem", "own", "other"),
+    [
+        ("base_model.model.blocks.0.mlp.fc0", "blocks.0.mlp.fc0", "blocks.0.mlp.fc1"),
+        ("transformer.single_blocks.0.proj_out", "single_blocks.0.proj_out", "single_blocks.0.linear2"),
+        ("lora_unet_blocks_0_self_attn_to_out_0", "blocks.0.self_attn.to_out.0", "blocks.0.self_attn.o"),
+    ],
+)
+def test_a_models_own_name_wins_over_a_trainers_name_for_another_layer(stem, own, other):
+    weights = {f"{module}.weight": torch.ones(128, 32) for module in (own, other)}
+    found = baked({f"{stem}.lora_A.weight": DOWN, f"{stem}.lora_B.weight": UP}, source=weights)
+    assert_close(found, weights | {f"{own}.weight": 1 + UP.double() @ DOWN.double()})
+
+
 CONFIGS = {
     "alpha": {"r": 4, "lora_alpha": 16},
     "rsLoRA": {"r": 4, "lora_alpha": 3, "use_rslora": True},
