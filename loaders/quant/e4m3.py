@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-_TILE = 3 << 16  # values for each thread: its scratch stays in cache through the eight steps
+_TILE = 3 << 16  # values for each thread: its scratch stays in cache through the seven steps
 _HALF_BITS = -(1 << 13)
-_SIGN = -(1 << 15)
+_HALF_STEP = 1 << 6
+_SIGN_MOVE = 1 << 14
 _local = threading.local()
 
 
@@ -42,10 +43,10 @@ def scale_into(values: torch.Tensor, factor: float, out: torch.Tensor) -> None:
         library.multiply(part, factor / 256, out=floats)
         bits &= _HALF_BITS
         narrow.copy_(wide)
-        library.bitwise_and(half_bits, _SIGN, out=codes)
-        code.add_(half, alpha=2)
-        codes += 1 << 7
-        codes >>= 8
+        # What is added also moves the sign down a bit. A value under half a step is doubled, and still comes to zero.
+        torch.clamp(half, _HALF_STEP - _SIGN_MOVE, _HALF_STEP, out=code)
+        codes += half_bits
+        codes >>= 7
         target[start : start + tile] = codes
 
 
