@@ -75,6 +75,19 @@ class WeightFile:
                 if fresh_at:
                     pages.fault_in(fresh_at + start, len(part))  # in steps, so that the pages are still in cache
                 complete &= stream.readinto(part) == len(part)  # type: ignore[attr-defined]
+        self._require(complete)
+
+    def read_through(self, offset: int, length: int, buffer: memoryview) -> Iterator[None]:
+        """Read a range into the start of `buffer`, a part at a time, pausing after each."""
+        complete = True
+        with self.open() as stream:
+            stream.seek(offset)
+            for left in range(length, 0, -len(buffer)):
+                complete &= stream.readinto(buffer[:left]) == min(left, len(buffer))  # type: ignore[attr-defined]
+                yield
+        self._require(complete)
+
+    def _require(self, complete: bool) -> None:
         if not complete:
             raise WeightliftError(f"{self.who} ended early while it was read. Check the file and its disk.")
 

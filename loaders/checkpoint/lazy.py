@@ -1,5 +1,6 @@
 """Tensors that are read when asked for, whole or by rows: in a file, in memory, or made of others."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from .spec import Spec, as_buffer
 
 _ORIGIN = "_weightlift_origin"
 _STAGING_BYTES = 4 << 20
+_CACHED_BYTES = 1 << 20  # what is read stays in the processor's cache until it is converted
 _SAMPLE_BYTES = 4096
 _local = threading.local()
 
@@ -55,8 +57,8 @@ class FileTensor(LazyTensor):
         mapped = self.file.mapping() if usable else None
         if mapped is None:
             return self.read()
-        view = torch.frombuffer(mapped, dtype=torch.uint8, count=self.spec.nbytes, offset=self.offset)
-        return self.claim(self.spec.over(view))
+        view = torch.frombuffer(mapped, dtype=self.spec.dtype, count=math.prod(self.spec.shape), offset=self.offset)
+        return self.claim(view.view(self.spec.shape))
 
     def read(self) -> torch.Tensor:
         out = self.spec.empty()
@@ -79,11 +81,11 @@ class FileTensor(LazyTensor):
         if not hasattr(_local, "staging"):
             with torch.inference_mode(False):
                 _local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
-        for part in out.view(-1).split(_STAGING_BYTES // self.spec.dtype.itemsize):
-            raw = _local.staging[: part.numel() * self.spec.dtype.itemsize]
-            self.file.read_into(position, as_buffer(raw))
-            part.copy_(raw.view(self.spec.dtype))
-            position += raw.numel()
+        raw = _local.staging[:_CACHED_BYTES] if out.is_cpu else _local.staging
+        staged = raw.view(self.spec.dtype)
+        reads = self.file.read_through(position, out.numel() * staged.itemsize, as_buffer(raw))
+        for _, part in zip(reads, out.view(-1).split(len(staged)), strict=True):
+            part.copy_(staged[: part.numel()])
 
     def warm(self, start: int, stop: int) -> None:
         row = self.spec.columns * self.spec.dtype.itemsize
@@ -160,9 +162,14 @@ def _whole_origin(tensor: torch.Tensor) -> FileTensor | None:
     return FileTensor(stored.file, Spec.of(tensor), stored.offset)
 
 
+def written(tensor: torch.Tensor) -> bool | None:
+    """Whether a view may have been changed in place. None where the system does not say."""
+    return pages.written(tensor.data_ptr(), tensor.nbytes)
+
+
 def is_file_backed(tensor: torch.Tensor) -> bool:
     """Whether a tensor rests in a file, and so takes no memory of its own."""
-    return origin(tensor) is not None and not pages.written(tensor)
+    return origin(tensor) is not None and not written(tensor)
 
 
 def wrap(tensor: torch.Tensor, who: str) -> LazyTensor:
@@ -172,7 +179,7 @@ def wrap(tensor: torch.Tensor, who: str) -> LazyTensor:
     a change made in place, so it is used only where the system shows that there was none.
     """
     stored = _whole_origin(tensor)
-    if stored is not None and pages.written(tensor) is False:
+    if stored is not None and written(tensor) is False:
         return stored
     return HeldTensor(tensor, stored.who if stored else who)
 
@@ -180,7 +187,7 @@ def wrap(tensor: torch.Tensor, who: str) -> LazyTensor:
 def identify(tensor: torch.Tensor) -> object:
     """A tensor's place in its file if that stands for its values, or else the tensor."""
     stored = _whole_origin(tensor)
-    changed = pages.written(tensor) if stored else True
+    changed = written(tensor) if stored else True
     if stored is None or changed:
         return tensor
     stored.file.check()
@@ -197,4 +204,4 @@ def check(tensor: torch.Tensor) -> None:
 def release(tensor: torch.Tensor) -> None:
     """Let go of the pages that reading a view made resident."""
     if origin(tensor) is not None and tensor.is_contiguous():
-        pages.release(tensor)
+        pages.release(tensor.data_ptr(), tensor.nbytes)

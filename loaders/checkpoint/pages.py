@@ -5,8 +5,6 @@ import mmap
 import sys
 from functools import cache
 
-import torch
-
 _PAGEMAP_ENTRY = 8
 # The top byte of an entry: 0x80 present, 0x40 swapped, 0x20 belongs to a file.
 _NOT_PRIVATE = bytes(byte for byte in range(256) if not byte & 0xC0 or byte & 0x20)
@@ -23,10 +21,9 @@ def map_private(fileno: int) -> mmap.mmap:
     return mmap.mmap(fileno, 0, access=mmap.ACCESS_COPY)
 
 
-def written(tensor: torch.Tensor) -> bool | None:
-    """Whether any page under a view of a file was written to. None where the system does not say."""
-    first = tensor.data_ptr() // mmap.PAGESIZE
-    last = (tensor.data_ptr() + tensor.nbytes - 1) // mmap.PAGESIZE
+def written(address: int, nbytes: int) -> bool | None:
+    """Whether any page in a range of a mapped file was written to. None where the system does not say."""
+    first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
     wanted = (last - first + 1) * _PAGEMAP_ENTRY
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
@@ -39,12 +36,12 @@ def written(tensor: torch.Tensor) -> bool | None:
     return bool(entries[_PAGEMAP_ENTRY - 1 :: _PAGEMAP_ENTRY].translate(None, _NOT_PRIVATE))
 
 
-def release(tensor: torch.Tensor) -> None:
-    """Take a view's pages out of this process's resident memory. Its values stay as they are."""
-    span = _span(tensor.data_ptr(), tensor.nbytes)
+def release(address: int, nbytes: int) -> None:
+    """Take a range of a mapped file out of this process's resident memory. Its values stay as they are."""
+    span = _span(address, nbytes)
     if sys.platform == "win32":
         ctypes.windll.kernel32.VirtualUnlock(*span)  # on pages that are not locked, this trims them
-    elif written(tensor) is False:
+    elif written(address, nbytes) is False:
         _libc().madvise(*span, mmap.MADV_DONTNEED)
 
 

@@ -90,6 +90,7 @@ class Key:
     dialect: str
 
 
+@lru_cache(maxsize=8192)  # the LoRAs of a stack, and each run with other strengths, repeat the names
 def parse_key(name: str) -> Key | None:
     """What a tensor's name says, or None if it is no part of an adapter."""
     ending = _ENDING.search(name, max(len(name) - _LONGEST_ENDING, 1))
@@ -114,7 +115,7 @@ def as_written(stem: str) -> str:
     return stem[prefix.end() :] if prefix else stem
 
 
-@lru_cache(maxsize=4096)  # a module's tensors, and the LoRAs of a stack, repeat its name
+@lru_cache(maxsize=4096)  # a module's tensors repeat its name
 def _renamed(module: str) -> str:
     for pattern, replacement in _RENAMES:
         module = pattern.sub(replacement, module)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 import torch
 
 from ..checkpoint.spec import Spec
+from ..checkpoint.sweep import sweep
 from ..errors import WeightliftError
 from .adapters import Adapter, DoRA, LowRank, Replacement
 
@@ -91,10 +92,9 @@ class Merge:
 
     def __init__(self, terms: Sequence[Term], device: torch.device) -> None:
         self._steps: list[Callable[[torch.Tensor, int], None]] = []
-        ready = [replace(term, adapter=term.adapter.widened(device)) for term in terms]
-        for (plain, _), run in groupby(ready, key=lambda term: (isinstance(term.adapter, LowRank), term.columns)):
+        for (plain, _), run in groupby(terms, key=lambda term: (isinstance(term.adapter, LowRank), term.columns)):
             alike = list(run)
-            self._steps += [_Joined(alike)] if plain else [_single(term) for term in alike]
+            self._steps += [_Joined(alike, device)] if plain else [_single(term, device) for term in alike]
 
     def apply(self, band: torch.Tensor, first_row: int) -> None:
         for step in self._steps:
@@ -138,20 +138,23 @@ def _overlaps(spans: Sequence[Span], band: torch.Tensor, first_row: int) -> Iter
 class _Joined:
     """One product for each range of rows that the same LoRAs touch, so a q-only LoRA costs k and v nothing."""
 
-    def __init__(self, terms: list[Term]) -> None:
+    def __init__(self, terms: list[Term], device: torch.device) -> None:
         pieces = []
         for term in terms:
             assert isinstance(term.adapter, LowRank)
-            up, down = term.adapter.factors()
-            up.mul_(term.strength * term.adapter.scale)
-            pieces += [(target, up[source : source + length], down) for source, target, length in term.spans]
-        edges = sorted({edge for target, up, _ in pieces for edge in (target, target + len(up))})
+            # Factors go from their file straight into the joined ones, unless a core must be multiplied in first.
+            up, down = (term.adapter if term.adapter.core is None else term.adapter.widened(device)).factors()
+            pieces += [(span, up, down, term.strength * term.adapter.scale) for span in term.spans]
+        edges = sorted({edge for (_, at, length), *_ in pieces for edge in (at, at + length)})
         self._products = []
         for low, high in pairwise(edges):
-            here = [(up[low - at : high - at], down) for at, up, down in pieces if at <= low and high <= at + len(up)]
+            here = [
+                (up[source + low - at : source + high - at], down, scale)
+                for (source, at, length), up, down, scale in pieces
+                if at <= low and high <= at + length
+            ]
             if here:
-                ups, downs = zip(*here, strict=True)
-                self._products.append(((0, low, high - low), torch.cat(ups, dim=1), torch.cat(downs)))
+                self._products.append(((0, low, high - low), *_join(here, device)))
 
     def __call__(self, band: torch.Tensor, first_row: int) -> None:
         for span, up, down in self._products:
@@ -159,8 +162,22 @@ class _Joined:
                 rows[:, : down.shape[1]].addmm_(up[start : start + len(rows)], down)
 
 
-def _single(term: Term) -> Callable[[torch.Tensor, int], None]:
-    adapter = term.adapter
+def _join(
+    parts: list[tuple[torch.Tensor, torch.Tensor, float]], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two fp32 factors whose product is the sum of `scale * up @ down`."""
+    ranks, (up, down, _) = [len(down) for _, down, _ in parts], parts[0]
+    ups = torch.empty(len(up), sum(ranks), dtype=torch.float32, device=device)
+    downs = ups.new_empty(sum(ranks), down.shape[1])
+    swept = sweep(parts, lambda part: part[:2])
+    for (up, down, scale), columns, rows in zip(swept, ups.split(ranks, 1), downs.split(ranks), strict=True):
+        columns.copy_(up).mul_(scale)
+        rows.copy_(down)
+    return ups, downs
+
+
+def _single(term: Term, device: torch.device) -> Callable[[torch.Tensor, int], None]:
+    adapter = term.adapter.widened(device)
     if term.needs_siblings:
         raise WeightliftError(
             f"{term.who} has a DoRA over the columns of a fused weight, which this model keeps split. "

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from .. import text
-from ..checkpoint import lazy
 from ..checkpoint.mapping import Checkpoint
+from ..checkpoint.sweep import sweep
 from ..errors import WeightliftError
 from ..quant.scales import attach_scales
 from . import adapters
@@ -28,6 +29,10 @@ class Module:
     changes: list[tuple[str, Adapter]]
     may_widen: bool = False
     split_qkv: bool = False
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        for _, adapter in self.changes:
+            yield from adapter.tensors()
 
 
 @dataclass(frozen=True)
@@ -56,13 +61,9 @@ class LoraFile:
         return ", ".join([*rank, *kinds, self.dialect])
 
     def check_values(self) -> None:
-        for module in self.modules:
-            for tensor in (tensor for _, adapter in module.changes for tensor in adapter.tensors()):
-                lazy.check(tensor)
-                extremes = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor) if tensor.numel() else ()
-                lazy.release(tensor)
-                if not all(map(math.isfinite, extremes)):
-                    raise _not_finite(self.label, module.stem)
+        for module in sweep(self.modules, Module.tensors):
+            if not all(map(_is_finite, module.tensors())):
+                raise _not_finite(self.label, module.stem)
 
 
 def parse_lora(checkpoint: Checkpoint) -> LoraFile:
@@ -90,36 +91,42 @@ def parse_lora(checkpoint: Checkpoint) -> LoraFile:
             grouped[key.stem][key.role] = tensor.load()
             dialects[key.dialect] += is_adapter_key(name) and not key.for_text
     rules = ScaleRules(checkpoint)
-    modules = [_module(keys[stem], tensors, rules, label) for stem, tensors in grouped.items()]
+    stems = sweep(grouped, lambda stem: grouped[stem].values())
+    modules = [_module(keys[stem], grouped[stem], rules, label) for stem in stems]
     return LoraFile(label, dialects.most_common(1)[0][0] if dialects else "unknown", modules, strays, checkpoint.files)
 
 
 def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label: str) -> Module:
-    rule, parts = rules.of(key.stem), [1]
+    rule, split_qkv = rules.of(key.stem), False
 
     def number(role: str) -> float | None:
         if role not in tensors:
             return None
         if tensors[role].numel() != 1:
             raise MalformedError(f"has an {role} of {text.dims(tensors[role].shape)}, which is not one number")
-        value = float(tensors[role].double())
-        lazy.release(tensors[role])
+        value = float(tensors[role])
         if not math.isfinite(value):
             raise _not_finite(label, key.stem)
         return value
 
     def scale(rank: int | None) -> float:
+        nonlocal split_qkv
         # Trainers read an alpha of zero as "the rank", and write any number at all where there is no rank.
         alpha = (number("alpha") or None) if rank else None
-        scalar = number("scalar")
-        parts.append(rules.joined_parts(key.module, rank, alpha))
-        return rule.scale(as_written(key.stem), rank, alpha) * parts[-1] * (1.0 if scalar is None else scalar)
+        scalar, parts = number("scalar"), rules.joined_parts(key.module, rank, alpha)
+        split_qkv |= parts > 1
+        return rule.scale(as_written(key.stem), rank, alpha) * parts * (1.0 if scalar is None else scalar)
 
     try:
         changes = adapters.build(tensors, scale, rule.transposed)
     except MalformedError as error:
         raise WeightliftError(f"{label}: {text.printable(key.stem)} {error}. Download or export it again.") from None
-    return Module(key.stem, key.module, key.for_text, changes, "reshape_weight" in tensors, max(parts) > 1)
+    return Module(key.stem, key.module, key.for_text, changes, "reshape_weight" in tensors, split_qkv)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    extremes = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor) if tensor.numel() else ()
+    return all(map(math.isfinite, extremes))
 
 
 def _has_unsupported(checkpoint: Checkpoint) -> bool:

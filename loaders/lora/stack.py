@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from .. import text
 from ..checkpoint.mapping import Checkpoint, Source
+from ..checkpoint.sweep import sweep
 from ..errors import WeightliftError
 from ..progress import Meter, Progress
 from .match import Matched, match_modules
@@ -42,8 +43,9 @@ class Coverage:
     terms: dict[str, list[Term]]
 
     def magnitudes(self) -> dict[str, float]:
-        """The size of its change to each of the model's weights, estimated from a few rows."""
-        return {name: math.hypot(*(term.magnitude() for term in terms)) for name, terms in self.terms.items()}
+        """The size of its change to each of the model's weights, estimated from a sample."""
+        names = sweep(self.terms, lambda name: (t for term in self.terms[name] for t in term.adapter.tensors()))
+        return {name: math.hypot(*(term.magnitude() for term in self.terms[name])) for name in names}
 
     def lines(self, name_width: int = 0) -> list[str]:
         total = self.matched + len(self.unmatched)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from support import answers, diffusers_models, files, toy
 from support.answers import assert_same, refused
 from weightlift import Checkpoint, Lora, Recipe, WeightliftError, bake
-from weightlift.loaders.checkpoint import pages
+from weightlift.loaders.checkpoint import lazy
 from weightlift.loaders.checkpoint.writer import FileLayout
 
 WEIGHTS = toy.weights(torch.bfloat16) | {"steps": torch.tensor([3])}
@@ -149,7 +149,7 @@ print(peak() - before)
 """
 
 
-@pytest.mark.skipif(pages.written(torch.zeros(1)) is None, reason="needs Linux's count of peak memory")
+@pytest.mark.skipif(lazy.written(torch.zeros(1)) is None, reason="needs Linux's count of peak memory")
 @pytest.mark.parametrize("format", ["", "fp8_e4m3fn"])
 def test_peak_memory_is_under_three_times_the_largest_tensor(tmp_path, child_env, format):
     for size, side in (("small", 256), ("large", 3072)):

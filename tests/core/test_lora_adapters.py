@@ -115,6 +115,14 @@ def test_the_magnitude_on_the_strip_holds_for_factors_that_are_alike():
     assert recipe.plan().stack.coverage[0].magnitudes() == {"fc.weight": pytest.approx(float((up @ down).norm()) / 2)}
 
 
+def test_the_magnitude_of_a_large_lora_is_estimated_within_a_tenth():
+    up, down = torch.randn(1536, 32, generator=torch.manual_seed(0)), torch.randn(32, 8960)
+    recipe = Recipe({"fc.weight": torch.empty(1536, 8960)}, [{"fc.lora_A": down, "fc.lora_B": up}])
+    assert recipe.plan().stack.coverage[0].magnitudes()["fc.weight"] == pytest.approx(
+        float((up @ down).norm()), rel=0.1
+    )
+
+
 def test_dora_strength_moves_from_the_base_to_the_trained_weight():
     weight, up, down, magnitude = torch.randn(8, 6), torch.randn(8, 2), torch.randn(2, 6), torch.rand(8) + 1
     moved = weight.double() + up.double() @ down.double()

@@ -9,7 +9,7 @@ import torch
 from support import files
 from support.answers import assert_same, refused
 from weightlift import Checkpoint
-from weightlift.loaders.checkpoint import pages
+from weightlift.loaders.checkpoint import lazy, pages, sweep
 from weightlift.loaders.checkpoint.files import WeightFile
 
 TENSORS = {
@@ -76,3 +76,52 @@ def test_plain_reads_replace_mapping_on_request_and_when_it_fails(path, monkeypa
     path.write_bytes(b"")
     assert_same(asked, TENSORS)
     assert_same(forced, TENSORS)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float64])
+def test_rows_are_converted_a_part_at_a_time(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(lazy, "_CACHED_BYTES", 64)
+    weight = torch.randn(40, 7, generator=torch.manual_seed(0)).to(dtype)
+    stored = Checkpoint(files.save(tmp_path / "m.safetensors", {"w": weight})).lazy["w"]
+    for start, rows in ((0, 40), (3, 32), (39, 1)):
+        stored.read_rows(start, out := torch.empty(rows, 7))
+        assert torch.equal(out, weight[start : start + rows].float())
+    with refused("m.safetensors", "ended early"):
+        stored.read_rows(30, torch.empty(11, 7))
+
+
+@pytest.fixture
+def many(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "_BATCH_BYTES", 1 << 20)
+    return files.save(tmp_path / "many.safetensors", {f"{n:03}": torch.full((1 << 15,), float(n)) for n in range(200)})
+
+
+@pytest.mark.skipif(lazy.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
+def test_a_sweep_holds_little_of_a_file(many):
+    import psutil
+
+    def resident():
+        return sum(region.rss for region in psutil.Process().memory_maps() if region.path == str(many))
+
+    views, sums, peak = list(Checkpoint(many).values()), [], 0
+    for view in sweep.sweep(views, lambda view: [view]):
+        sums.append(float(view.mean()))
+        peak = max(peak, resident()) if len(sums) % 40 == 0 else peak
+    assert sums == list(range(200))
+    assert 0 < peak < many.stat().st_size / 2
+    assert resident() < many.stat().st_size / 2
+
+
+def test_a_sweep_keeps_what_was_written_between_its_views(many):
+    views = list(Checkpoint(many).values())
+    views[1].fill_(-1)
+    assert [float(view[0]) for view in sweep.sweep(views[:3:2], lambda view: [view])] == [0, 2]
+    assert (views[1] == -1).all()
+
+
+def test_a_sweep_stops_at_a_file_that_changed(many):
+    swept = sweep.sweep(list(Checkpoint(many).values()), lambda view: [view])
+    next(swept)
+    many.write_bytes(b"")
+    with refused("many.safetensors", "changed"):
+        list(swept)

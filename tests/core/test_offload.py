@@ -222,7 +222,7 @@ def test_changes_between_steps_are_seen(pins):
 @pytest.mark.parametrize("pagemap", [True, False], ids=["by offset", "through the mapping"])
 def test_from_disk_and_after_the_file_changes(tmp_path, monkeypatch, cache_dir, pagemap):
     if not pagemap:
-        monkeypatch.setattr(pages, "written", lambda _: None)
+        monkeypatch.setattr(pages, "written", lambda *_: None)
     path, model = files.save(tmp_path / "toy.safetensors", WEIGHTS), toy.empty()
     load_into(model, path)
     offload = offload_blocks(model, "cpu", resident_blocks=1, source="disk")
@@ -234,7 +234,7 @@ def test_from_disk_and_after_the_file_changes(tmp_path, monkeypatch, cache_dir, 
         model(toy.inputs())
 
 
-@pytest.mark.skipif(pages.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
+@pytest.mark.skipif(lazy.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
 def test_from_disk_no_mapped_page_becomes_resident(tmp_path):
     import psutil
 

@@ -5,7 +5,7 @@ import samples
 import torch
 
 from support import answers, files, host, served
-from weightlift.loaders.checkpoint import lazy, pages
+from weightlift.loaders.checkpoint import lazy
 from weightlift.nodes.host import folders, views
 
 FP8 = torch.float8_e4m3fn
@@ -28,7 +28,7 @@ def mapped_files(model):
     return {path.rpartition("/")[2] if path.endswith(".safetensors") else None for path in inside}
 
 
-@pytest.mark.skipif(pages.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
+@pytest.mark.skipif(lazy.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
 def test_weights_stay_views_of_the_files_unless_another_dtype_is_asked_for(models):
     shards = samples.write_shards(models / "checkpoints" / "wan", served.sample_files("wan", torch.bfloat16)[0], 3)
     model = host.load("wan")

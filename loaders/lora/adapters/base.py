@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 import torch
@@ -49,7 +49,7 @@ class Adapter(ABC):
         return float(self.widened(torch.device("cpu")).delta(0, sampled).norm()) * math.sqrt(rows / max(sampled, 1))
 
     def tensors(self) -> Iterator[torch.Tensor]:
-        for value in self._values().values():
+        for value in vars(self).values():
             if isinstance(value, torch.Tensor):
                 yield value
             elif isinstance(value, Adapter):
@@ -59,7 +59,7 @@ class Adapter(ABC):
         """The same adapter over changed tensors, in the order of `tensors`."""
         values = {
             name: change(value) if isinstance(value, torch.Tensor) else value.map(change)
-            for name, value in self._values().items()
+            for name, value in vars(self).items()
             if isinstance(value, (torch.Tensor, Adapter))
         }
         return replace(self, **values)
@@ -74,9 +74,6 @@ class Adapter(ABC):
             return copy
 
         return self.map(widen)
-
-    def _values(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def require(tensors: Tensors, *roles: str) -> list[torch.Tensor]:

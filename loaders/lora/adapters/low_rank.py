@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from ... import text
-from ...checkpoint import lazy
 from .base import Adapter, MalformedError
 
 _SAMPLED_ROWS = 16
+_SAMPLED_COLUMNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +46,11 @@ class LowRank(Adapter):
         return self.down.shape[0]
 
     def norm(self) -> float:
-        """From rows of the change that are spread evenly."""
+        """From rows and columns of the change that are spread evenly."""
         up, down = self.map(torch.Tensor.float).factors() if self.core is not None else self.factors()
-        rows = up[:: max(len(up) // _SAMPLED_ROWS, 1)].float()
-        norm = float((rows @ down.float()).norm()) * math.sqrt(len(up) / len(rows))
-        for factor in self.tensors():
-            lazy.release(factor)
-        return abs(self.scale) * norm
+        (rows, _), (_, columns) = up.shape, down.shape
+        sample = up[:: rows // _SAMPLED_ROWS | 1].float() @ down[:, :: columns // _SAMPLED_COLUMNS | 1].float()
+        return abs(self.scale) * float(torch.linalg.vector_norm(sample)) * math.sqrt(rows * columns / sample.numel())
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product is the change, before `scale`."""
