@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument(
         "groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all but large (45 GB of disk)"
     )
-    parser.add_argument("--data", type=Path, help="keep the model files here between runs (about 8 GB)")
+    parser.add_argument("--data", type=Path, help="keep the model files here between runs (about 10 GB)")
     parser.add_argument("--chart", type=Path, default=Path("performance.png"))
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
