@@ -23,7 +23,11 @@ def missing_tensors(names: Collection[str], family: Family, layout: Layout, conf
             if match.number:
                 numbers[_block_list(match.row)].add(int(match.number))
 
-    missing: list[str] = []
+    missing = [
+        f"{_named(family, name, layout)}.*"
+        for name in family.depths
+        if not numbers[name] and _blocks(family, name, numbers, config)
+    ]
     for row in family.rows:
         expected = usual[row] if usual[row] - {".bias"} else usual[row] | {".weight" if usual[row] else ""}
         blocks = _blocks(family, _block_list(row), numbers, config) if "#" in row.comfy else [""]
@@ -38,6 +42,10 @@ def missing_tensors(names: Collection[str], family: Family, layout: Layout, conf
 
 def _block_list(row: Row) -> str:
     return row.comfy.partition(".#")[0]
+
+
+def _named(family: Family, block_list: str, layout: Layout) -> str:
+    return next(row.names(layout)[0] for row in family.rows if _block_list(row) == block_list).partition(".#")[0]
 
 
 def _blocks(family: Family, name: str, numbers: Mapping[str, set[int]], config: Mapping[str, Any]) -> list[str]:

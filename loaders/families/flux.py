@@ -55,6 +55,7 @@ FLUX = Family(
         ("double_blocks.0.img_mod.lin", "txt_in", "vector_in.in_layer"),
         ("single_transformer_blocks.0.proj_mlp", "x_embedder", "time_text_embed.timestep_embedder.linear_1"),
         ("single_transformer_blocks.0.norm.linear", "context_embedder", "time_text_embed.text_embedder.linear_1"),
+        ("x_embedder", "context_embedder", "time_text_embed.text_embedder.linear_1", "proj_out"),
     ),
     widenable=("img_in", "x_embedder"),
     depths=DEPTHS,

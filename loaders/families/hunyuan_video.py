@@ -33,6 +33,7 @@ HUNYUAN_VIDEO = Family(
         ("txt_in.individual_token_refiner.blocks.0.norm1",),
         ("txt_in.input_embedder", "img_in.proj"),
         ("context_embedder.token_refiner.refiner_blocks.0.norm1", "single_transformer_blocks.0.proj_mlp"),
+        ("context_embedder.token_refiner.refiner_blocks.0.norm1", "time_text_embed.text_embedder.linear_1"),
     ),
     depths=DEPTHS,
     published={3072: (20, 40)},

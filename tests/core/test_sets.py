@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from support import answers, files, toy
+from support import answers, diffusers_models, files, toy
 from support.answers import assert_same, refused
 from weightlift import Checkpoint, Recipe, WeightliftError
 from weightlift.loaders.checkpoint.discover import list_sets
@@ -309,3 +309,15 @@ def test_a_set_that_lost_its_last_file_does_not_pass_for_a_shallower_model(tmp_p
         Recipe(tmp_path).plan()
     (tmp_path / "config.json").write_text('{"num_layers": 29}')
     assert len(Recipe(tmp_path).plan().jobs) == len(shapes) - len(own)
+
+
+@pytest.mark.parametrize(("layout", "lost"), [("diffusers", "single_transformer_blocks"), ("comfy", "single_blocks")])
+@pytest.mark.parametrize("family", ["flux", "hunyuanvideo"])
+def test_a_model_that_lost_a_whole_list_of_blocks_is_refused(tmp_path, family, layout, lost):
+    tensors = Recipe(diffusers_models.build(family).state_dict(), layout=layout).stream()
+    path = files.save(tmp_path / "model.safetensors", {n: t for n, t in tensors if not n.startswith(lost)})
+    (tmp_path / "config.json").write_text('{"num_single_layers": 2}')
+    with refused("is incomplete", f"({lost}.*)"):
+        Recipe(path).plan()
+    (tmp_path / "config.json").write_text('{"num_single_layers": 0}')
+    assert Recipe(path).plan().jobs
