@@ -13,9 +13,8 @@ from .blocks import BlockStrengths
 from .merge import Term
 from .misfit import made_for
 from .parse import LoraFile, Module
+from .repeats import find_repeats
 from .target import Target
-
-_Placed = list[tuple[str, Adapter, dict[str, list[Link]]]]
 
 
 @dataclass
@@ -25,6 +24,13 @@ class Matched:
     unmatched: list[Module] = field(default_factory=list)
     repeated: list[Module] = field(default_factory=list)
     """Modules that the file also holds under another name."""
+    contradicted: list[Module] = field(default_factory=list)
+    """Those that it holds under another name with other values."""
+
+    @property
+    def partial(self) -> bool:
+        """Whether some change is left out."""
+        return bool(self.unmatched or self.contradicted)
 
 
 def match_modules(
@@ -33,10 +39,10 @@ def match_modules(
     """The terms for each weight. A module that the model lacks is listed; one that does not fit is refused."""
     result, factors = Matched(), BlockStrengths(blocks, target.shapes, target.family, lora.label)
     placements = [(m, [(leaf, adapter, _place(m, leaf, target)) for leaf, adapter in m.changes]) for m in modules]
-    repeats = _repeats(lora, placements)
+    repeats = find_repeats(lora.label, {module.stem: placed for module, placed in placements})
     for module, placed in placements:
         if module.stem in repeats:
-            result.repeated.append(module)
+            (result.repeated if repeats[module.stem] else result.contradicted).append(module)
             continue
         if not any(places for _, _, places in placed):
             result.unmatched.append(module)
@@ -54,36 +60,6 @@ def match_modules(
                     spans = tuple((link.there_row, link.here_row, link.length) for link in found)
                     result.terms[name].append(Term(adapter, scaled, spans, lora.label))
     return result
-
-
-def _repeats(lora: LoraFile, placements: list[tuple[Module, _Placed]]) -> set[str]:
-    """Some files hold each change twice, fused and split, so as to load anywhere. The split one counts."""
-    claims = {
-        module.stem: [
-            ((name, adapter.kind), range(link.here_row, link.here_row + link.length))
-            for _, adapter, places in placed
-            for name, found in places.items()
-            for link in found
-        ]
-        for module, placed in placements
-    }
-    taken: dict[tuple[str, str], list[range]] = defaultdict(list)
-    repeats = set()
-    for stem in sorted(claims, key=lambda stem: (sum(len(rows) for _, rows in claims[stem]), -len(stem), stem)):
-        shared = sum(
-            len(range(max(a.start, b.start), min(a.stop, b.stop))) for at, a in claims[stem] for b in taken[at]
-        )
-        if not shared:
-            for at, rows in claims[stem]:
-                taken[at].append(rows)
-        elif shared == sum(len(rows) for _, rows in claims[stem]):
-            repeats.add(stem)
-        else:
-            raise WeightliftError(
-                f"{lora.label}: {text.printable(stem)} changes rows that another of its modules changes too, and it "
-                "is not clear which one counts. Export it again, with one name for each layer."
-            )
-    return repeats
 
 
 def _place(module: Module, leaf: str, target: Target) -> dict[str, list[Link]]:

@@ -94,7 +94,7 @@ def plan_stack(
         else:
             theirs = Matched(unmatched=for_text)
         coverage = _coverage(file, lora.strength, ours, theirs, model, text_encoder is not None)
-        if strict and (ours.unmatched or (theirs.unmatched and clip_strength)):
+        if strict and (ours.partial or (theirs.partial and clip_strength)):
             raise WeightliftError(
                 f"{file.label}: {'; '.join(coverage.notes)}. Use a LoRA made for this model, or allow unmatched layers."
             )
@@ -129,6 +129,11 @@ def _coverage(
         notes.append(f"{_are(len(theirs.unmatched), 'text-encoder layer')} {why}")
     if repeated := [module.name for module in (*ours.repeated, *theirs.repeated)]:
         notes.append(f"{_are(len(repeated), 'layer')} in the file twice, and applied once ({text.some(repeated, 1)})")
+    if contradicted := [module.name for module in (*ours.contradicted, *theirs.contradicted)]:
+        notes.append(
+            f"{_are(len(contradicted), 'layer')} in the file twice with different values; "
+            f"this copy is not applied: {text.some(contradicted, 1)}"
+        )
     if file.split_qkv:
         notes.append("trained with split_qkv: its fused layers get their trained strength, which alpha understates")
     if file.strays:

@@ -1,0 +1,68 @@
+"""Some files hold each change twice, fused and split, so as to load anywhere. The split one counts."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from .. import text
+from ..errors import WeightliftError
+from ..families.links import Link
+from .adapters import Adapter
+
+_COMPARED_ROWS = 8
+_TOLERANCE = 0.02  # a converter may have rounded the factors again
+
+Placed = list[tuple[str, Adapter, dict[str, list[Link]]]]
+"""A module's changes: each with what it changes, and the rows that it takes in each of the model's tensors."""
+
+
+class _Claim(NamedTuple):
+    name: str
+    adapter: Adapter
+    link: Link
+
+    @property
+    def at(self) -> tuple[str, str]:
+        return self.name, self.adapter.kind
+
+    def shared_with(self, other: "_Claim") -> range:
+        a, b = self.link, other.link
+        return range(max(a.here_row, b.here_row), min(a.here_row + a.length, b.here_row + b.length))
+
+    def delta(self, rows: range) -> torch.Tensor:
+        start = rows.start - self.link.here_row + self.link.there_row
+        return self.adapter.widened(torch.device("cpu")).delta(start, start + len(rows))
+
+
+def find_repeats(label: str, modules: Mapping[str, Placed]) -> dict[str, bool]:
+    """The modules whose rows others have taken, each with whether its values agree with theirs."""
+    claims = {
+        stem: [_Claim(name, adapter, link) for _, adapter, places in placed for name in places for link in places[name]]
+        for stem, placed in modules.items()
+    }
+    rows = {stem: sum(claim.link.length for claim in own) for stem, own in claims.items()}
+    taken: dict[tuple[str, str], list[_Claim]] = defaultdict(list)
+    repeats = {}
+    for stem in sorted(claims, key=lambda stem: (rows[stem], -len(stem), stem)):
+        pairs = [(claim, other) for claim in claims[stem] for other in taken[claim.at] if claim.shared_with(other)]
+        if not pairs:
+            for claim in claims[stem]:
+                taken[claim.at].append(claim)
+        elif sum(len(claim.shared_with(other)) for claim, other in pairs) == rows[stem]:
+            repeats[stem] = all(_agree(*pair) for pair in pairs)
+        else:
+            raise WeightliftError(
+                f"{label}: {text.printable(stem)} changes rows that another of its modules changes too, and it "
+                "is not clear which one counts. Export it again, with one name for each layer."
+            )
+    return repeats
+
+
+def _agree(one: _Claim, other: _Claim) -> bool:
+    rows = one.shared_with(other)[:_COMPARED_ROWS]
+    if any(c.link.there_row + c.link.length > c.adapter.shape[0] for c in (one, other)):
+        return False
+    first, second = one.delta(rows), other.delta(rows)
+    return first.shape == second.shape and bool((first - second).norm() <= _TOLERANCE * second.norm())
