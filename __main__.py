@@ -49,6 +49,10 @@ def split_strength(argument: str) -> tuple[str, float]:
     try:
         return (path, float(strength)) if path and not os.path.exists(argument) else (argument, 1.0)
     except ValueError:
+        if os.path.isfile(path):
+            raise WeightliftError(
+                f"{path}: its strength, '{strength}', is not a number. Give one such as 0.8."
+            ) from None
         return argument, 1.0
 
 

@@ -51,7 +51,10 @@ def lora_file(path: Path) -> Path:
 def run(arguments: argparse.Namespace, base: Path) -> int:
     folders: dict[str, dict[str, str]] = {}
     import_pack()
-    own = list(map(import_module("weightlift.__main__").split_strength, arguments.lora))
+    try:
+        own = list(map(import_module("weightlift.__main__").split_strength, arguments.lora))
+    except import_module("weightlift").WeightliftError as error:
+        sys.exit(str(error))
     files = [lora_file(Path(path)) for path, _ in own]
     rows = list(zip(offer(files, "loras", folders), (s for _, s in own), strict=True))
     if arguments.checkpoint:

@@ -91,6 +91,12 @@ def test_strengths_and_drive_letters(argument, expected):
     assert split_strength(argument) == expected
 
 
+def test_a_strength_that_is_no_number_is_not_taken_for_a_missing_file(tmp_path, capsys):
+    (lora := tmp_path / "style.safetensors").touch()
+    assert main(["inspect", "model", "--lora", f"{lora}:0,8"]) == 1
+    assert "style.safetensors: its strength, '0,8', is not a number" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_is_offered(format):
     assert build_parser().parse_args(["bake", "a", "--format", format, "-o", "b"]).format == format

@@ -104,3 +104,13 @@ def test_a_download_goes_on_from_inside_a_file(site, tmp_path, monkeypatch, case
 def test_refusals(site, repo, options, parts):
     with refused(*parts):
         Checkpoint(repo, **options)
+
+
+def test_a_pipelines_tokenizer_comes_with_its_text_encoder(site):
+    repository = site.root / "owner" / "model"
+    (repository / "tokenizer").mkdir()
+    (repository / "tokenizer" / "tokenizer.json").write_text('{"model": {}}')
+    assert not (hub.fetch("owner/model", companions=True).pipeline / "tokenizer").exists()
+    files.save(repository / "text_encoder" / "model.safetensors", {"x": torch.ones(1)})
+    pipeline = hub.fetch("owner/model", companions=True).pipeline
+    assert (pipeline / "tokenizer" / "tokenizer.json").read_text() == '{"model": {}}'
