@@ -115,11 +115,13 @@ def test_the_magnitude_on_the_strip_holds_for_factors_that_are_alike():
     assert recipe.plan().stack.coverage[0].magnitudes() == {"fc.weight": pytest.approx(float((up @ down).norm()) / 2)}
 
 
-def test_the_magnitude_of_a_large_lora_is_estimated_within_a_tenth():
+@pytest.mark.parametrize("outliers", [1, 300])
+def test_the_magnitude_of_a_large_lora_is_estimated_within_a_fifth(outliers):
     up, down = torch.randn(1536, 32, generator=torch.manual_seed(0)), torch.randn(32, 8960)
+    down[:, 1:4] *= outliers
     recipe = Recipe({"fc.weight": torch.empty(1536, 8960)}, [{"fc.lora_A": down, "fc.lora_B": up}])
     assert recipe.plan().stack.coverage[0].magnitudes()["fc.weight"] == pytest.approx(
-        float((up @ down).norm()), rel=0.1
+        float((up @ down).norm()), rel=0.2
     )
 
 

@@ -9,7 +9,6 @@ from ... import text
 from .base import Adapter, MalformedError
 
 _SAMPLED_ROWS = 16
-_SAMPLED_COLUMNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +45,10 @@ class LowRank(Adapter):
         return self.down.shape[0]
 
     def norm(self) -> float:
-        """From rows and columns of the change that are spread evenly."""
+        """From rows of the change that are spread evenly. Columns cannot be sampled: a few may hold most of it."""
         up, down = self.map(torch.Tensor.float).factors() if self.core is not None else self.factors()
-        (rows, _), (_, columns) = up.shape, down.shape
-        sample = up[:: rows // _SAMPLED_ROWS | 1].float() @ down[:, :: columns // _SAMPLED_COLUMNS | 1].float()
-        return abs(self.scale) * float(torch.linalg.vector_norm(sample)) * math.sqrt(rows * columns / sample.numel())
+        rows = up[:: max(len(up) // _SAMPLED_ROWS, 1)].float()
+        return abs(self.scale) * float(torch.linalg.vector_norm(rows @ down.float())) * math.sqrt(len(up) / len(rows))
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product is the change, before `scale`."""
