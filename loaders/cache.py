@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 import time
 import uuid
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from . import text
 from .checkpoint import lazy
 from .checkpoint.files import Watch, WeightFile, stamp
 from .checkpoint.reading import read_file
@@ -96,18 +98,27 @@ class Cache:
 
     def _make_room(self, needed: int) -> None:
         """Evict the least recently used entries, but none that this process reads from."""
+        total = 0
         for partial in self.folder.glob("?" * 32 + ".????????.partial"):
             with suppress(OSError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                     partial.unlink()
+                else:
+                    total += partial.stat().st_size
         sizes = {path: (stamp(path) or (0,))[0] for path in self.folder.glob("*.weightlift")}
-        held, total = {file.path for file in IN_USE.files}, sum(sizes.values())
+        held, total = {file.path for file in IN_USE.files}, total + sum(sizes.values())
         for path in sorted(sizes, key=lambda p: (stamp(self._paths(p.stem)[1]) or (0, 0))[1]):
             if path.absolute() not in held and (total + needed > self.limit or free_space(self.folder) < needed):
                 with suppress(OSError):
                     path.unlink()
                     total -= sizes[path]
                     self._paths(path.stem)[1].unlink()
+        if total + needed > self.limit:
+            logging.getLogger(__name__).warning(
+                "The cache in %s grows to %s, over its limit of %s, since all that is left in it is in use.",
+                self.folder,
+                *map(text.size, (total + needed, self.limit)),
+            )
 
 
 def key_of(*makings: object) -> str:

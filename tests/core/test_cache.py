@@ -75,3 +75,15 @@ def test_the_least_recently_used_go_first_but_none_in_use(monkeypatch, cache_dir
     assert (cache_dir / "mine.safetensors").exists()
     with refused("free space", "WEIGHTLIFT_CACHE_DIR"):
         cache.put("e", {"x": Spec((10**15,), torch.uint8)}, [], {})
+
+
+def test_unfinished_files_count_and_going_over_the_limit_is_said(monkeypatch, cache_dir, caplog):
+    monkeypatch.setenv("WEIGHTLIFT_CACHE_GB", "0.00025")
+    cache, tensor = Cache(), torch.ones(25_000)
+    cache.put("a", {"x": Spec.of(tensor)}, [("x", tensor)], {})
+    (cache_dir / f"{'0' * 32}.12345678.partial").write_bytes(bytes(100_000))
+    held = cache.put("b", {"x": Spec.of(tensor)}, [("x", tensor)], {})
+    assert (cache.get("a"), caplog.text) == (None, "")
+    cache.put("c", {"x": Spec.of(tensor)}, [("x", tensor)], {})
+    assert "over its limit of 250.0 KB" in caplog.text
+    assert torch.equal(held[0]["x"], tensor)
