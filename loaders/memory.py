@@ -24,7 +24,7 @@ def free_ram() -> int:
         except (AttributeError, ValueError, OSError):
             return _UNKNOWN
     limit = _number("/sys/fs/cgroup/memory.max", r"^(\d+)")
-    used = _number("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0
+    used = sum(_number("/sys/fs/cgroup/memory.stat", rf"^{kind} (\d+)") or 0 for kind in ("anon", "shmem"))
     return available * 1024 if limit is None else max(min(available * 1024, limit - used), 0)
 
 

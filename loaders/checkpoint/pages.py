@@ -21,6 +21,11 @@ def map_private(fileno: int) -> mmap.mmap:
     return mmap.mmap(fileno, 0, access=mmap.ACCESS_COPY)
 
 
+def map_fresh(nbytes: int) -> mmap.mmap:
+    """Whole pages of new memory. Python's default is shared memory, which limits and reports count apart."""
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if sys.platform == "linux" else mmap.mmap(-1, nbytes)
+
+
 def written(address: int, nbytes: int) -> bool | None:
     """Whether any page in a range of a mapped file was written to. None where the system does not say."""
     first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE

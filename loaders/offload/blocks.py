@@ -1,6 +1,7 @@
 """Finding a model's blocks, and the tensors in them."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,10 +36,32 @@ def find_blocks(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def places(module: nn.Module) -> Iterator[Place]:
-    for inner in module.modules():
+    return _places_in(module.modules())
+
+
+def places_outside(module: nn.Module, blocks: Iterable[nn.Module]) -> list[Place]:
+    """The places that the module reaches without going through one of these blocks."""
+    seen, found, waiting = set(map(id, blocks)), [], [module]
+    while waiting:
+        if id(inner := waiting.pop()) not in seen:
+            seen.add(id(inner))
+            found.append(inner)
+            waiting += inner.children()
+    return list(_places_in(found))
+
+
+def _places_in(modules: Iterable[nn.Module]) -> Iterator[Place]:
+    for inner in modules:
         tables: tuple[dict[str, Any], ...] = (inner._parameters, inner._buffers)
         for table in tables:
             yield from ((table, name, tensor) for name, tensor in table.items() if tensor is not None)
+
+
+def sharing(blocks: Mapping[str, nn.Module], outside: Iterable[Place]) -> set[str]:
+    """The blocks with a layer that another block, or the rest of the model, also has."""
+    tables = {name: {id(table) for table, _, _ in places(block)} for name, block in blocks.items()}
+    owners = Counter(table for own in (*tables.values(), {id(table) for table, _, _ in outside}) for table in own)
+    return {name for name, own in tables.items() if any(owners[table] > 1 for table in own)}
 
 
 def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -66,6 +66,14 @@ class Cargo:
         for (table, name, _), tensor in zip(self.places, tensors, strict=True):
             table[name] = tensor
 
+    def leave(self, views: list[torch.Tensor]) -> None:
+        """Point back at rest after a forward, keeping whatever it put in a tensor's place."""
+        for (table, name, resting), view in zip(self.places, views, strict=True):
+            if table.get(name) is view:
+                table[name] = resting
+            elif table.get(name) is not None and table[name] is not resting:
+                table[name] = with_leaves(table[name], lambda leaf: leaf.to("cpu", copy=True))
+
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         """The block's tensors over a slab, each with its own dtype and strides."""
         made: dict[int, torch.Tensor] = {}

@@ -1,6 +1,7 @@
 """Block offload for any torch module."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from types import TracebackType
 
 import torch
@@ -10,12 +11,12 @@ from .. import memory
 from ..cache import Cache
 from ..errors import WeightliftError
 from ..progress import Progress
-from .blocks import Place, find_blocks, leaves, module_leaves, places, rests_in_files
+from .blocks import find_blocks, leaves, module_leaves, places_outside, rests_in_files, sharing
 from .cargo import slab_bytes
 from .placement import Options, Placement, place
-from .resting import leave_files, spill
+from .resting import leave_files, releasing, spill
 from .streamer import Streamer, is_streamed
-from .transfer import Transfer, transfer_for
+from .transfer import PIN_FAILED, Transfer, transfer_for
 
 _MARK = "_weightlift_offloaded"
 _WEIGHTS_SHARE = 0.6  # of free memory; activations get the rest
@@ -34,7 +35,7 @@ class Offload:
 
     @property
     def report(self) -> str:
-        return "\n".join([*self.placement.lines(), *self.streamer.notes])
+        return "\n".join([*self.placement.lines(), *[PIN_FAILED] * self.streamer.transfer.pin_failed])
 
     def refresh(self) -> None:
         """Call this after adding tensors to a block, or changing one through `.data`. It also frees the slots."""
@@ -77,14 +78,15 @@ def offload_blocks(
     transfer = transfer or transfer_for(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     free = torch.cuda.mem_get_info(transfer.device)[0] if transfer.device.type == "cuda" else memory.free_ram()
     blocks = find_blocks(module)
-    placement = plan_placement(module, blocks, options, weights_room(free), transfer.can_pin)
+    placement = plan_placement(module, blocks, options, weights_room(free), math.inf if transfer.can_pin else 0)
     for name in placement.streamed:
         blocks[name].cpu()
     settle(module, blocks, placement, transfer.device, Cache(), progress)
     offload = Offload(module, Streamer(blocks, placement, transfer))
     vars(module)[_MARK] = True
     try:
-        module.to(transfer.device)
+        with releasing(places_outside(module, (blocks[name] for name in placement.streamed))):
+            module.to(transfer.device)
         offload.streamer.prepare()
     except BaseException:
         offload.remove()
@@ -109,15 +111,17 @@ def plan_placement(
     blocks: Mapping[str, nn.Module],
     options: Options,
     room: int,
-    can_pin: bool,
+    pin_limit: float,
     extra: Mapping[str, int] | None = None,
 ) -> Placement:
     """`extra` is the bytes that will join each block before it runs, or under "" the rest of the model."""
     extra = extra or {}
     sizes = {name: slab_bytes(module_leaves(block)) + extra.get(name, 0) for name, block in blocks.items()}
-    outside = {id(leaf): leaf for _, _, tensor in _places_outside(module, blocks.values()) for leaf in leaves(tensor)}
+    outside = places_outside(module, blocks.values())
+    held = slab_bytes({id(leaf): leaf for _, _, tensor in outside for leaf in leaves(tensor)}.values())
     in_files = {name for name, block in blocks.items() if rests_in_files(block)}
-    return place(sizes, slab_bytes(outside.values()) + extra.get("", 0), in_files, options, room, can_pin)
+    # A pinned block's tensors rest in its own slab, which a shared layer cannot do for two owners.
+    return place(sizes, held + extra.get("", 0), in_files, options, room, pin_limit, sharing(blocks, outside))
 
 
 def settle(
@@ -132,9 +136,4 @@ def settle(
     on_disk = [blocks[name] for name, tier in placement.tiers.items() if tier == "disk"]
     spill(on_disk, cache, progress)
     if on_disk and device.type == "cpu":
-        leave_files(_places_outside(module, (blocks[name] for name in placement.streamed)))
-
-
-def _places_outside(module: nn.Module, blocks: Iterable[nn.Module]) -> list[Place]:
-    inside = {id(table) for block in blocks for table, _, _ in places(block)}
-    return [place for place in places(module) if id(place[0]) not in inside]
+        leave_files(places_outside(module, (blocks[name] for name in placement.streamed)))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import memory, text
@@ -37,6 +37,8 @@ class Placement:
     """The bytes of the weights outside blocks, which stay on the device."""
     slots: int
     budget: int | None
+    firm: bool = False
+    """Whether the budget was asked for, and not taken from free memory."""
 
     @property
     def streamed(self) -> list[str]:
@@ -54,6 +56,13 @@ class Placement:
     def device_bytes(self) -> int:
         return self.outside + sum(self.sizes.values()) - self.bytes_per_step + self.slots * self.slot_bytes
 
+    def check_budget(self, remedy: str) -> None:
+        if self.firm and self.budget is not None and self.device_bytes > self.budget:
+            raise WeightliftError(
+                f"A budget of {self.budget / _GB:g} GB is too small: the least that would do is "
+                f"{_rounded_up(self.device_bytes / _GB):g} GB ({self.lines()[1].partition('= ')[2]}). {remedy}"
+            )
+
     def lines(self) -> list[str]:
         counts, sizes = Counter(self.tiers.values()), Counter[Tier]()
         for name, tier in self.tiers.items():
@@ -70,7 +79,13 @@ class Placement:
 
 
 def place(
-    sizes: Mapping[str, int], outside: int, in_files: Collection[str], options: Options, room: int, can_pin: bool
+    sizes: Mapping[str, int],
+    outside: int,
+    in_files: Collection[str],
+    options: Options,
+    room: int,
+    pin_limit: float,
+    unpinnable: Collection[str] = (),
 ) -> Placement:
     """Place blocks of these sizes. `room` is the device memory to use when the options set neither limit."""
     if not sizes:
@@ -80,7 +95,9 @@ def place(
         # Spread evenly, resident blocks compute while the next streamed one is on its way.
         resident = {i * len(sizes) // number for i in range(number)}
         tiers: dict[str, Tier] = {name: "device" if i in resident else "RAM" for i, name in enumerate(sizes)}
-        return Placement(sizes, tiers, outside, min(options.prefetch + 1, len(sizes) - number), budget)
+        return Placement(
+            sizes, tiers, outside, min(options.prefetch + 1, len(sizes) - number), budget, limit is not None
+        )
 
     limit = round(options.budget_gb * _GB) if options.budget_gb else None
     if options.resident_blocks >= 0:
@@ -90,25 +107,16 @@ def place(
         tries = [with_resident(number, budget) for number in range(len(sizes), -1, -1)]
         fitting = (placement for placement in tries if placement.device_bytes <= budget)
         chosen = next(fitting, None) or min(tries, key=lambda placement: placement.device_bytes)
-    if limit is not None and chosen.device_bytes > limit:
-        least = f"{_rounded_up(chosen.device_bytes / _GB):g}"
-        raise WeightliftError(
-            f"A budget of {options.budget_gb:g} GB is too small: the least that would do is {least} GB "
-            f"({chosen.lines()[1].partition('= ')[2]}). Raise budget_gb, or lower prefetch or resident_blocks."
-        )
-    return Placement(sizes, _rest(chosen, in_files, options.source, can_pin), outside, chosen.slots, chosen.budget)
-
-
-def _rest(chosen: Placement, in_files: Collection[str], source: str, can_pin: bool) -> dict[str, Tier]:
-    """Where streamed blocks rest. Pinning takes at most half of free RAM, which is also about Windows's own limit."""
-    tiers, pinnable = dict(chosen.tiers), memory.free_ram() // 2 if can_pin else 0
+    chosen.check_budget("Raise budget_gb, or lower prefetch or resident_blocks.")
+    # Pinning takes at most half of free RAM, which is also about Windows's own limit.
+    tiers, pinnable = dict(chosen.tiers), min(memory.free_ram() // 2, pin_limit) if options.source != "disk" else 0
     for name in chosen.streamed:
-        if source != "disk" and chosen.sizes[name] <= pinnable:
+        if 0 < sizes[name] <= pinnable and name not in unpinnable:
             tiers[name] = "pinned RAM"
-            pinnable -= chosen.sizes[name]
-        elif source == "disk" or (source == "auto" and name in in_files):
+            pinnable -= sizes[name]
+        elif options.source == "disk" or (options.source == "auto" and name in in_files):
             tiers[name] = "disk"
-    return tiers
+    return replace(chosen, tiers=tiers)
 
 
 def _rounded_up(value: float) -> float:

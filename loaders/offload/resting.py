@@ -1,6 +1,7 @@
 """Moving tensors to where they rest between uses."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,17 @@ def leave_files(resident: list[Place]) -> None:
     """Read weights that stay on a CPU device into RAM, where a file that is cut short cannot kill the process."""
     views = {id(leaf): leaf for _, _, tensor in resident for leaf in leaves(tensor) if lazy.origin(leaf)}
     _replace(resident, {key: lazy.wrap(leaf, "").read() for key, leaf in views.items()})
+
+
+@contextmanager
+def releasing(resident: list[Place]) -> Iterator[None]:
+    """Around a move to the device, which reads these weights through mappings that the streamed blocks keep alive."""
+    views = [leaf.detach() for _, _, tensor in resident for leaf in leaves(tensor) if lazy.origin(leaf)]
+    for view in views:
+        lazy.check(view)
+    yield
+    for view in views:
+        lazy.release(view)
 
 
 def _replace(held: list[Place], new: dict[int, torch.Tensor]) -> None:

@@ -1,20 +1,21 @@
 """Making blocks run from slots."""
 
-import logging
+import sys
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 
 from ..errors import WeightliftError
+from .blocks import leaves, with_leaves
 from .cargo import Cargo
 from .placement import Placement
 from .ring import Order, Ring
 from .transfer import Transfer
-
-PIN_FAILED = "pinning failed, so blocks rest in ordinary RAM and are gathered for each transfer, which is slower"
 
 
 class Streamer:
@@ -23,7 +24,6 @@ class Streamer:
     def __init__(self, blocks: Mapping[str, nn.Module], placement: Placement, transfer: Transfer) -> None:
         self.placement = placement
         self.transfer = transfer
-        self.notes: list[str] = []
         self.ring: Ring | None = None
         self._blocks = [weakref.ref(blocks[name]) for name in placement.streamed]
         self._cargoes: dict[int, Cargo] = {}
@@ -39,13 +39,13 @@ class Streamer:
             if number in self._cargoes and self._cargoes[number].reclaim(block):
                 continue
             cargo = self._cargoes[number] = Cargo(block, from_disk=tier == "disk")
-            if tier == "pinned RAM" and not self.notes:
+            if tier == "pinned RAM":
                 with torch.inference_mode(False), torch.no_grad():
-                    if pinned := self.transfer.pin(cargo.nbytes):
+                    if pinned := self.transfer.try_pin(cargo.nbytes):
                         cargo.settle(*pinned)
-                    else:
-                        self.notes.append(PIN_FAILED)
-                        logging.getLogger(__name__).warning(PIN_FAILED)
+        sizes = {name: self._cargoes[number].nbytes for number, name in enumerate(self.placement.streamed)}
+        self.placement = replace(self.placement, sizes={**self.placement.sizes, **sizes})
+        self.placement.check_budget("A block has grown since it was placed; offload the model again.")
 
     def rest(self) -> None:
         """Free the slots and the thread, and forget what was fetched ahead. The next forward starts them again."""
@@ -71,9 +71,9 @@ class Streamer:
             slot = ring.acquire(number)
             try:
                 cargo.point(slot.views[number])
-                output = forward(*args, **kwargs)
+                output = _out_of(slot.buffer, forward(*args, **kwargs))
             finally:
-                cargo.point(cargo.at_rest)
+                cargo.leave(slot.views[number])
             ring.release(slot)
         except BaseException:
             self.rest()
@@ -87,10 +87,26 @@ class Streamer:
         return block
 
 
+def _out_of(slot: torch.Tensor, output: Any) -> Any:
+    """A block's output, with copies in place of views of its weights, which the next block will overwrite."""
+
+    def inside(leaf: torch.Tensor) -> bool:
+        plain = type(leaf) in (torch.Tensor, nn.Parameter) and leaf.layout == torch.strided
+        return plain and leaf.untyped_storage().data_ptr() == slot.data_ptr()
+
+    def aliases(value: object) -> bool:
+        return isinstance(value, torch.Tensor) and any(map(inside, leaves(value)))
+
+    if not any(map(aliases, _pytree.tree_leaves(output))):
+        return output
+    return _pytree.tree_map(lambda value: with_leaves(value, torch.clone) if aliases(value) else value, output)
+
+
 class _Forward:
     def __init__(self, streamer: Streamer, number: int, block: nn.Module) -> None:
         self.inner = vars(block).get("forward")
         self._streamer, self._number, self._block = streamer, number, weakref.ref(block)
+        self._run: Callable[..., Any] = Streamer.run
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -101,7 +117,10 @@ class _Forward:
         return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._streamer.run(self._number, self.__wrapped__, args, kwargs)
+        # torch.compile must not trace the ring. Telling it so imports it, which is slow, so only once it is there.
+        if self._run is Streamer.run and "torch._dynamo" in sys.modules:
+            self._run = torch.compiler.disable(Streamer.run)
+        return self._run(self._streamer, self._number, self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> NoReturn:
         raise WeightliftError("A model cannot be copied or pickled while it is offloaded. Remove the offload first.")

@@ -1,17 +1,19 @@
 """Moving a block into a slot: the only code that knows about CUDA streams."""
 
 import logging
-import mmap
 import weakref
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..checkpoint import pages
 from .cargo import Cargo
 
 Event = Any
 """A point in a device's queue of work. None on the CPU, where work is done when its call returns."""
+
+PIN_FAILED = "pinning failed, so blocks are sent from ordinary RAM, which is slower"
 
 _STAGING_SLABS = 2
 
@@ -20,6 +22,7 @@ class Transfer:
     """For any device without side streams. `fill` runs on the ring's thread, and the rest on the model's."""
 
     can_pin = False
+    pin_failed = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -30,6 +33,16 @@ class Transfer:
     def pin(self, nbytes: int) -> tuple[torch.Tensor, object] | None:
         """A slab of pinned memory and the object that keeps it pinned, or None if there is no more."""
         return None
+
+    def try_pin(self, nbytes: int) -> tuple[torch.Tensor, object] | None:
+        """As `pin`, where pinning is allowed and has not failed before."""
+        if not self.can_pin or self.pin_failed:
+            return None
+        pinned = self.pin(nbytes)
+        if pinned is None:
+            self.pin_failed = True
+            logging.getLogger(__name__).warning(PIN_FAILED)
+        return pinned
 
     def fill(self, slot: torch.Tensor, cargo: Cargo, consumed: Event) -> Event:
         """Bring a block into a slot once its last reader is done, and return the "filled" event."""
@@ -70,7 +83,7 @@ class CudaTransfer(Transfer):
     def pin(self, nbytes: int) -> tuple[torch.Tensor, object] | None:
         # torch's own pinned allocator rounds up to a power of two; registering plain pages takes the exact size.
         try:
-            slab = torch.frombuffer(mmap.mmap(-1, max(nbytes, 1)), dtype=torch.uint8)[:nbytes]
+            slab = torch.frombuffer(pages.map_fresh(max(nbytes, 1)), dtype=torch.uint8)[:nbytes]
         except OSError:
             return None
         runtime = torch.cuda.cudart()
@@ -111,10 +124,9 @@ class CudaTransfer(Transfer):
             slab, owner, sent = self._staging.pop(0)
             sent.synchronize()  # its last block may still be on the way to the device
             return slab, owner
-        if pinned := self.pin(nbytes):
-            return pinned
-        logging.getLogger(__name__).warning("Pinning failed; blocks are sent from ordinary RAM, which is slower.")
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu"), None
+        # Staging is tried even after a block's pin has failed: two slabs may still fit, and all blocks gain by them.
+        pinned = (self.pin if self.pin_failed else self.try_pin)(nbytes)
+        return pinned or (torch.empty(nbytes, dtype=torch.uint8, device="cpu"), None)
 
 
 class _Pinned:

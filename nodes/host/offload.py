@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import comfy.cli_args
 import comfy.model_management
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -13,12 +14,13 @@ from torch import nn
 from ...loaders import memory
 from ...loaders.errors import WeightliftError
 from ...loaders.lora.runtime import is_side_buffer
-from ...loaders.offload.blocks import find_blocks
+from ...loaders.offload.blocks import find_blocks, places_outside
 from ...loaders.offload.cargo import slab_bytes
 from ...loaders.offload.model import check_not_offloaded, plan_placement, settle, weights_room
 from ...loaders.offload.placement import Options, Placement
-from ...loaders.offload.streamer import PIN_FAILED, Streamer
-from ...loaders.offload.transfer import transfer_for
+from ...loaders.offload.resting import releasing
+from ...loaders.offload.streamer import Streamer
+from ...loaders.offload.transfer import PIN_FAILED, Transfer, transfer_for
 from ...loaders.progress import Progress
 from . import layers, session
 from .beside import KeepsBeside, beside_terms
@@ -45,9 +47,16 @@ def offload(patcher: Any, options: Options) -> tuple[Any, Placement, list[str]]:
     derived.set_attachments(_SETUP, _Setup(options, _room(patcher.load_device)))
     placement = derived.arrange(patcher.load_device, session.progress_bar())
     derived.unpatch_model()
-    pinning = "pinned RAM" in placement.tiers.values()
-    notes = [PIN_FAILED] if pinning and not transfer_for(patcher.load_device).pin(placement.slot_bytes) else []
-    return derived, placement, notes
+    transfer = _transfer(patcher.load_device)
+    if placement.streamed:
+        transfer.try_pin(placement.slot_bytes)
+    return derived, placement, [PIN_FAILED] * transfer.pin_failed
+
+
+def _transfer(device: torch.device) -> Transfer:
+    transfer = transfer_for(device)
+    transfer.can_pin &= not comfy.cli_args.args.disable_pinned_memory
+    return transfer
 
 
 def _room(device: torch.device) -> int:
@@ -96,11 +105,13 @@ class OffloadPatcher(KeepsBeside, ModelPatcher):
         with self.use_ejected():
             self.unpatch_hooks()
             self._rest()
-            placement = self.arrange(device, None)
+            placement = self.arrange(device, session.check_cancel)
             self._stream(placement, device)
             slots = placement.slots * placement.slot_bytes
             room = max(lowvram_model_memory - slots, 0.1) if lowvram_model_memory else 0
-            super().load(device_to, room, *arguments, **options)
+            streamed = map(self.model.diffusion_model.get_submodule, placement.streamed)
+            with releasing(places_outside(self.model, streamed)):
+                super().load(device_to, room, *arguments, **options)
             if self.model.model_loaded_weight_memory != self.model_size():
                 self.model.model_loaded_weight_memory += slots
 
@@ -118,8 +129,11 @@ class OffloadPatcher(KeepsBeside, ModelPatcher):
         super().unpatch_model(device_to, unpatch_weights)
 
     def patch_hooks(self, hooks: Any) -> None:
-        if hooks is not None:
-            self._rest()
+        if hooks is not None and self.streamer:
+            self.streamer.rest()
+            # Hooks are written in place and undone in place. A block that moved to its slab in between would leave
+            # them in the tensors that it shares with our input.
+            self.streamer.prepare()
         super().patch_hooks(hooks)
 
     def unpatch_hooks(self, *arguments: Any, **options: Any) -> None:
@@ -153,16 +167,18 @@ class OffloadPatcher(KeepsBeside, ModelPatcher):
         for key, terms in beside_terms(self).items():
             block = block_at.get(id(self.model.get_submodule(key.rpartition(".")[0])), "")
             extra[block] += slab_bytes(tensor for term in terms for tensor in term.adapter.tensors())
-        return plan_placement(model, blocks, setup.options, setup.room, device.type == "cuda", extra)
+        return plan_placement(model, blocks, setup.options, setup.room, session.pin_limit(device), extra)
 
     def _stream(self, placement: Placement, device: torch.device) -> None:
         old = self.streamer
         same = old and (old.placement.streamed, old.transfer.device.type) == (placement.streamed, device.type)
-        if not (old and same and (device.type == "cuda" or old.placement.tiers == placement.tiers)):
+        if old and same and (old.transfer.can_pin or old.placement.tiers == placement.tiers):
+            old.placement = replace(placement, tiers=old.placement.tiers)  # its slabs have taken the RAM that was free
+        else:
             if old:
                 old.detach()
             blocks = find_blocks(self.model.diffusion_model)
-            setattr(self.model, OFFLOAD_STATE, Streamer(blocks, placement, transfer_for(device)))
+            setattr(self.model, OFFLOAD_STATE, Streamer(blocks, placement, _transfer(device)))
         for block in placement.streamed:
             for key, module, name, _ in self._owned(block):
                 state = vars(module)

@@ -27,10 +27,21 @@ def progress_bar() -> Progress:
     bar = comfy.utils.ProgressBar(_BAR_STEPS)
 
     def show(done: int, total: int) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()  # the bar is throttled
+        check_cancel(done, total)  # the bar is throttled
         bar.update_absolute(done * _BAR_STEPS // max(total, 1))
 
     return show
+
+
+def check_cancel(done: int, total: int) -> None:
+    """For work inside another node, whose bar is not ours to move."""
+    comfy.model_management.throw_exception_if_processing_interrupted()
+
+
+def pin_limit(device: torch.device) -> int:
+    """How much more memory the host would pin; none under --disable-pinned-memory."""
+    left = comfy.model_management.MAX_PINNED_MEMORY - comfy.model_management.TOTAL_PINNED_MEMORY
+    return max(int(left), 0) if device.type == "cuda" else 0
 
 
 def use_mmap() -> bool:

@@ -36,10 +36,13 @@ def test_offloaded_equals_resident_within_the_budget(tmp_path, monkeypatch, sour
     budget = sum(tensor.nbytes for tensor in resident.state_dict().values()) // 2
     del resident
     before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
     with offload_blocks(model, "cuda", budget_gb=budget / 1e9, source=source.replace("unpinned", "ram")) as offload:
         outputs = [model(x) for _ in range(4)]
         assert all(torch.equal(output.cpu(), expected) for output in outputs)
         assert torch.cuda.memory_allocated() - before <= budget + (4 << 20)
+        if rows == 1 and format is None:  # otherwise activations or a widened weight come on top
+            assert torch.cuda.max_memory_allocated() - before <= budget + (4 << 20)
         assert ("pinning failed" in offload.report) == (source == "unpinned")
 
 

@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,9 @@ from support.answers import refused
 from weightlift import Recipe, WeightliftError, load_into, offload_blocks
 from weightlift.loaders import memory
 from weightlift.loaders.checkpoint import lazy, pages
+from weightlift.loaders.offload.blocks import places
 from weightlift.loaders.offload.placement import Options, place
+from weightlift.loaders.offload.resting import releasing
 from weightlift.loaders.offload.transfer import Transfer
 
 CPU = torch.device("cpu")
@@ -162,7 +165,7 @@ def test_the_budget_holds_or_the_least_that_would_do_is_named(sizes, budget, pre
             (),
             Options(-1, gigabytes, "ram", prefetch),
             0,
-            False,
+            0,
         )
 
     try:
@@ -252,6 +255,37 @@ def test_from_disk_no_mapped_page_becomes_resident(tmp_path):
     assert sum(region.rss for region in mapped) < path.stat().st_size / 20
 
 
+@pytest.mark.skipif(lazy.written(torch.zeros(1)) is None, reason="needs Linux's view of a process's pages")
+def test_weights_that_move_to_the_device_leave_no_mapped_pages(tmp_path):
+    import psutil
+
+    def mapped():
+        return sum(region.rss for region in psutil.Process().memory_maps() if region.path == str(path))
+
+    size = {"width": 256, "depth": 12}
+    path, model = files.save(tmp_path / "large.safetensors", toy.weights(**size)), toy.empty(**size)
+    load_into(model, path)
+    _streamed = model.head.weight.detach()
+    with releasing(list(places(model))):
+        model.double()
+        assert mapped() > path.stat().st_size / 2
+    assert mapped() < path.stat().st_size / 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's view of memory")
+def test_slabs_and_shared_memory_count_as_used(monkeypatch):
+    import psutil
+
+    with pages.map_fresh(64 << 20) as slab:
+        before = psutil.Process().memory_info().shared
+        slab.write(bytes(len(slab)))
+        assert psutil.Process().memory_info().shared - before < len(slab) / 4
+    texts = {"meminfo": "MemAvailable: 90 kB", "memory.max": "1000", "memory.stat": "anon 100\nfile 500\nshmem 300"}
+    with monkeypatch.context() as patch:
+        patch.setattr(memory.Path, "read_text", lambda path: texts[path.name])
+        assert memory.free_ram() == 600
+
+
 def test_blocks_in_ram_go_to_a_cache_file_for_disk(cache_dir):
     for _ in range(2):
         model = toy.holding(WEIGHTS)
@@ -289,3 +323,69 @@ def test_what_cannot_be_right_is_refused():
         offload_blocks(torch.nn.Linear(2, 2))
     with refused("meta device"):
         offload_blocks(toy.empty())
+
+
+class Block(torch.nn.Module):
+    def __init__(self, shared=None):
+        super().__init__()
+        self.linear, self.shared = torch.nn.Linear(8, 8), shared or torch.nn.Identity()
+        self.register_buffer("table", torch.randn(2, 8))
+
+    def forward(self, x):
+        if len(x) > len(self.table):
+            self.table = torch.cat([self.table, self.table + 1])
+        return self.shared(self.linear(x)) + self.table[: len(x)], {"bias": self.linear.bias[None]}
+
+
+class Gathering(torch.nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(blocks)
+
+    @torch.no_grad()
+    def forward(self, x):
+        extras = []
+        for block in self.blocks:
+            x, extra = block(x)
+            extras.append(extra["bias"])
+        return torch.cat([x, *extras])
+
+
+@pytest.mark.parametrize("pins", [0, 99])
+def test_a_block_may_return_its_weights_and_replace_its_buffers(pins):
+    model = Gathering(Block() for _ in range(6))
+    plain = copy.deepcopy(model)
+    offload_blocks(model, resident_blocks=0, transfer=Counting(pins))
+    for rows in (2, 4, 8, 3):
+        assert torch.equal(model(torch.ones(rows, 8)), plain(torch.ones(rows, 8)))
+
+
+def test_blocks_that_share_a_layer_keep_their_slots():
+    between, outside, transfer = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), Counting(pins=99)
+    model = Gathering([Block(between), Block(), Block(between), Block(outside)])
+    model.outside = outside
+    expected, offload = model(torch.ones(2, 8)), offload_blocks(model, resident_blocks=0, transfer=transfer)
+    assert all(torch.equal(model(torch.ones(2, 8)), expected) for _ in range(3))
+    assert list(offload.placement.tiers.values()) == ["RAM", "pinned RAM", "RAM", "RAM"]
+    assert (len(transfer.allocated), len(transfer.pinned)) == (2, 1)
+    assert offload.placement.outside >= outside.weight.nbytes
+
+
+def test_a_block_that_grows_cannot_break_the_budget():
+    model = toy.holding(WEIGHTS)
+    offload = offload_blocks(model, "cpu", resident_blocks=0, budget_gb=2e-4)
+    before = offload.placement.slot_bytes
+    model.blocks[1].register_buffer("more", torch.zeros(10_000))
+    offload.refresh()
+    assert torch.equal(model(toy.inputs()), EXPECTED)
+    assert offload.placement.slot_bytes > before
+    model.blocks[1].more = torch.zeros(100_000)
+    with refused("too small", "has grown"):
+        model(toy.inputs())
+
+
+def test_an_offloaded_model_can_be_compiled():
+    model = toy.holding(WEIGHTS)
+    with offload_blocks(model, "cpu", resident_blocks=2), torch.no_grad():
+        compiled = torch.compile(model, backend="eager")
+        assert all(torch.equal(compiled(toy.inputs()), EXPECTED) for _ in range(2))

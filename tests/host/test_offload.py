@@ -7,6 +7,7 @@ import torch
 
 from support import answers, files, host, served
 from weightlift.loaders.offload.transfer import Transfer
+from weightlift.nodes.host import session
 
 
 @pytest.fixture
@@ -14,6 +15,16 @@ def wan(models):
     weights, loras = served.sample_files("wan")
     samples.write_shards(models / "diffusion_models" / "wan", weights, 3)
     return host.load("wan"), [(host.put("loras", f"{n}.safetensors", t), s) for n, (t, s) in enumerate(loras)]
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Blocks move into slabs as they do for a GPU. These are the slabs' sizes."""
+    sizes = []
+    monkeypatch.setattr(Transfer, "can_pin", True)
+    monkeypatch.setattr(Transfer, "pin", lambda _, n: (sizes.append(n) or torch.empty(n, dtype=torch.uint8), None))
+    monkeypatch.setattr(session, "pin_limit", lambda _: 1 << 40)
+    return sizes
 
 
 def test_only_resident_weights_move_and_the_host_is_told_so(wan):
@@ -28,8 +39,8 @@ def test_only_resident_weights_move_and_the_host_is_told_so(wan):
     assert model.loaded_size() == model.model_size() == moved + 2 * block
 
 
-@pytest.mark.parametrize("source", ["ram", "disk"])
-def test_hook_loras_reach_streamed_blocks(wan, source):
+@pytest.mark.parametrize("source", ["ram", "disk", "pinned"])
+def test_hook_loras_reach_streamed_blocks_and_leave_the_input_alone(request, wan, source):
     import comfy.hooks
 
     model, _ = wan
@@ -38,11 +49,12 @@ def test_hook_loras_reach_streamed_blocks(wan, source):
     def hooked(conditioning):
         return comfy.hooks.set_hooks_for_conditioning(conditioning, hooks)
 
-    streamed = host.offload(model, 0, source=source)
-    plain = host.sample(streamed)
+    slabs = request.getfixturevalue("pinned") if source == "pinned" else None
+    plain, streamed = host.sample(model), host.offload(model, 0, source=source.replace("pinned", "ram"))
     found = host.sample(streamed, hooked)
+    assert slabs is None or len(slabs) > 4
     assert not torch.equal(found, plain)
-    assert torch.equal(host.sample(streamed), plain)
+    assert all(torch.equal(host.sample(other), plain) for other in (streamed, model))
     assert torch.equal(found, host.sample(model, hooked))
 
 
@@ -66,11 +78,54 @@ def test_no_clone_or_reload_merges_again(wan, monkeypatch):
     assert all(torch.equal(host.sample(clone), expected) for clone in clones)
 
 
-def test_loras_after_the_node_change_and_come_off(wan):
+@pytest.mark.parametrize("source", ["disk", "ram"])
+def test_loras_after_the_node_change_and_come_off(wan, pinned, source):
     model, loras = wan
-    streamed = host.offload(model, source="disk")
+    streamed = host.offload(model, source=source)
     for chosen in (loras[:1], loras[1:], []):
         assert torch.equal(host.sample(host.stack(streamed, *chosen)), host.sample(host.stack(model, *chosen)))
+
+
+def test_cancel_stops_the_merge_of_a_lora_after_the_node(wan, monkeypatch):
+    from weightlift.nodes.host.patches import StackAdapter
+
+    (model, loras), management = wan, host.comfy.model_management
+    streamed, merged, merge = (
+        host.stack(host.offload(model, 0, source="disk"), *loras),
+        [],
+        StackAdapter.calculate_weight,
+    )
+
+    def cancelled(*arguments, **options):
+        merged.append(management.interrupt_current_processing())
+        return merge(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StackAdapter, "calculate_weight", cancelled)
+        with pytest.raises(management.InterruptProcessingException):
+            host.sample(streamed)
+    assert len(merged) == 1
+    assert torch.equal(host.sample(streamed), host.sample(host.stack(model, *loras)))
+
+
+def test_pinning_follows_the_hosts_limit_and_switch(wan, monkeypatch):
+    gpu, management = torch.device("cuda"), host.comfy.model_management
+    monkeypatch.setattr(management, "TOTAL_PINNED_MEMORY", 300)
+    for most, left in ((1000.0, 700), (-1, 0)):
+        monkeypatch.setattr(management, "MAX_PINNED_MEMORY", most)
+        assert session.pin_limit(gpu) == left
+    monkeypatch.setattr(Transfer, "can_pin", True)
+    assert "pinning failed" in host.call("BlockOffloadLoader", wan[0], 0, source="disk")[1]
+    monkeypatch.setattr(host.comfy.cli_args.args, "disable_pinned_memory", True)
+    assert "pinn" not in host.call("BlockOffloadLoader", wan[0], 0, source="ram")[1]
+
+
+def test_stocks_compile_works_after_the_node(wan):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    compiled = host.offload(wan[0], 0).clone()
+    set_torch_compile_wrapper(model=compiled, backend="eager")
+    assert torch.equal(host.sample(compiled), host.sample(wan[0]))
 
 
 def test_the_budget_holds_with_run_time_loras_added_afterwards(wan):
@@ -78,6 +133,7 @@ def test_the_budget_holds_with_run_time_loras_added_afterwards(wan):
     quantized = host.fp8(model)
     budget = host.offload(quantized, 1).model_size() + 100
     streamed = host.offload(quantized, -1, budget_gb=budget / 1e9)
+    host.sample(streamed)
     patched = host.stack(streamed, *loras)
     assert torch.equal(host.sample(patched), host.sample(host.stack(quantized, *loras)))
     assert patched.loaded_size() <= budget
