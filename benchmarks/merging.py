@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 import floors
 import models
 import torch
 from harness import Row, fresh, measured, settle, warm
 
-_REPEATS = 3
+_REPEATS = 5
 
 
 @torch.inference_mode()
@@ -44,19 +45,21 @@ def rows(folder: Path) -> Iterator[Row]:
     finished = fresh(floors.write_finished, *where)
     runs, parts, loops, stocks = [], [], [], []
     for number in range(_REPEATS):  # taking turns, so that a slow minute of the machine does not fall on one side
-        stocks += [fresh(stock, *where, True)] if number else []
+        stocks += [fresh(stock, *where, True)] if number % 2 else []
         runs.append(fresh(ours, *where, True))
         parts.append(fresh(floors.steps, *where) | {"host": fresh(floors.host_load, str(folder), finished)})
         loops.append(fresh(floors.bare_loop, *where))
-    best, theirs = (min(results, key=lambda run: run["seconds"]) for results in (runs, stocks))
-    bare = min(sum(seconds[step] for step in floors.FLOOR) for seconds in parts)
-    needed, peak = min(sum(seconds.values()) for seconds in parts), max(run["private"] for run in runs)
-    yield Row("Three LoRAs to FP8", best["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
-    yield Row("The same, against the floor", best["seconds"], bare, "s", "bare product, cast and read", within=1.25)
+    usual, theirs = {key: median(run[key] for run in runs) for key in runs[0]}, min(stocks, key=lambda r: r["seconds"])
+    bare = median(sum(seconds[step] for step in floors.FLOOR) for seconds in parts)
+    needed, peak = median(sum(seconds.values()) for seconds in parts), max(run["private"] for run in runs)
+    for run, seconds in zip(runs, parts, strict=True):
+        print(f"ours {run['seconds']:.1f} s; alone:", ", ".join(f"{step} {s:.2f}" for step, s in seconds.items()))
+    yield Row("Three LoRAs to FP8", usual["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
+    yield Row("The same, against the floor", usual["seconds"], bare, "s", "bare product, cast and read", within=1.25)
     yield Row("Every needed step alone, against the floor", needed, bare, "s", "bare product, cast and read")
-    yield Row("Three LoRAs to FP8, against those steps", best["seconds"], needed, "s", "every needed step alone")
-    yield Row("Its pass alone, against a loop", best["pass"], min(loops), "s", "the same steps in plain torch")
-    yield Row("Its peak private memory", peak, best["model"], "GB", "the finished model", within=1.25)
+    yield Row("Three LoRAs to FP8, against those steps", usual["seconds"], needed, "s", "every needed step alone")
+    yield Row("Its pass alone, against a loop", usual["pass"], median(loops), "s", "the same steps in plain torch")
+    yield Row("Its peak private memory", peak, usual["model"], "GB", "the finished model", within=1.25)
     yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
     pairs = [[fresh(route, *where, False)["seconds"] for route in (ours, stock)] for _ in range(2)]
     plain, by_stock = map(min, zip(*pairs, strict=True))

@@ -1,9 +1,8 @@
 """Block offload on the CPU: memory from disk, step time, and how both grow with the model."""
 
 import shutil
-import statistics
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import models
@@ -11,7 +10,7 @@ import torch
 from harness import Row, fresh, measured, timed
 
 _SMALL_SIDE, _SIDE = 4, 16  # 8 and 128 tokens
-_JOBS, _STEPS = 4, 5
+_TURNS = 13
 
 
 @torch.inference_mode()
@@ -41,19 +40,27 @@ def stock_memory(folder: str, name: str) -> float:
 
 @torch.inference_mode()
 def step_times(folder: str, name: str) -> list[float]:
-    """Median seconds from one sampler step to the next, offloaded from disk and resident, taking turns."""
+    """The model's pass of one sampler step, offloaded from disk and resident."""
     host = models.Host(folder)
     resident = host.load(name)
     pair = host.ours.BlockOffloadLoader.execute(resident, 1, source="disk").args[0], resident
     if not torch.equal(*(host.step(model, _SMALL_SIDE) for model in pair)):
         raise RuntimeError("the offloaded latent differs from the resident one")
-    times: list[list[float]] = [[], []]
-    for _ in range(_JOBS):
-        for model, own in zip(pair, times, strict=True):
-            ticks = host.progress_times()
-            host.step(model, _SIDE, 3)
-            own += [later - earlier for earlier, later in pairwise(ticks)]
-    return list(map(statistics.median, times))
+    calls = []
+    with resident.model.diffusion_model.register_forward_pre_hook(
+        lambda _, *call: calls.append(call), with_kwargs=True
+    ):
+        host.step(resident, _SIDE)
+    arguments, options = calls[0]
+    return _middle_turn([partial(model.model.diffusion_model, *arguments, **options) for model in pair])
+
+
+def _middle_turn(pair: list[Callable[[], object]]) -> list[float]:
+    """The two take turns, so that a slow minute falls on both. This is the turn with the median ratio."""
+    for warm_up in pair:
+        warm_up()
+    turns = [list(map(timed, pair)) for _ in range(_TURNS)]
+    return sorted(turns, key=lambda turn: turn[0] / turn[1])[_TURNS // 2]
 
 
 @torch.no_grad()
@@ -67,9 +74,9 @@ def diffusers_step_times(folder: str) -> list[float]:
     pair, cpu = (copy.deepcopy(resident), resident), torch.device("cpu")
     pair[0].enable_group_offload(cpu, cpu, "block_level", 1, offload_to_disk_path=str(Path(folder, "cache")))
     inputs = torch.randn(1, 16, 2, _SIDE, _SIDE), torch.tensor([500.0]), torch.randn(1, 8, 4096)
-    times = [[timed(lambda: model(*inputs)) for model in pair] for _ in range(_STEPS + 1)][1:]  # noqa: B023
+    times = _middle_turn([partial(model, *inputs) for model in pair])
     shutil.rmtree(Path(folder, "cache"), ignore_errors=True)
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    return times
 
 
 def _check(latent: torch.Tensor) -> None:
