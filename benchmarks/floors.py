@@ -2,6 +2,7 @@
 
 import mmap
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ def steps(folder: str, name: str) -> dict[str, float]:
     for (rows, columns), count in counts.items():
         up, down, wide = torch.randn(rows, rank), torch.randn(rank, columns), torch.randn(rows, columns)
         stored, narrow, band = wide.bfloat16(), wide.to(torch.float8_e4m3fn), 256
-        ways = {
+        ways: dict[tuple[str, str], list[Callable[[], object]]] = {
             ("product", "whole"): [partial(torch.mm, up, down, out=wide)],
             ("product", "bands"): [partial(torch.mm, part, down, out=wide[: len(part)]) for part in up.split(band)],
             ("cast", "whole"): [partial(narrow.copy_, wide)],
@@ -53,7 +54,7 @@ def steps(folder: str, name: str) -> dict[str, float]:
     for (step, _), total in totals.items():
         seconds[step] = min(total, seconds.get(step, total))
     settle(4)
-    sizes, kept = [rows * columns for rows, columns in counts.elements()], []
+    sizes, kept = [rows * columns for rows, columns in counts.elements()], list[object]()
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return seconds | {"memory": timed(lambda: kept.extend(pool.map(_touched, sizes)))}
 

@@ -37,7 +37,7 @@ class Row:
         return self.ours <= self.peer * (self.within or 1 / (self.faster_by or 1))
 
     def cells(self) -> list[str]:
-        ratio = f"{self.peer / self.ours:.1f}x faster" if self.faster_by else f"{self.ours / self.peer:.2f}x"
+        ratio = f"{self.peer / self.ours:.3g}x faster" if self.faster_by else f"{self.ours / self.peer:.2f}x"
         target = (
             f"at least {self.faster_by:g}x" if self.faster_by else f"at most {self.within:g}x" if self.within else ""
         )
