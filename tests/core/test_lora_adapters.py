@@ -229,6 +229,7 @@ def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout)
     names = [f"{DOUBLE}{part}.weight" for part in QKV]
     expected = flux | {name: flux[name] + rows for name, rows in zip(names, change.chunk(3), strict=True)}
     assert_close(baked(baked(base, fused | split), layout="diffusers"), expected)
+    assert "1 layer is in the file twice" in Recipe(base, [fused | split]).plan().lines()[2]
     assert "twice, and applied once" in Recipe(base, [fused | split], strict=True).plan().lines()[2]
     up_name = next(name for name in fused if "lora_B" in name)
     for other in (torch.cat([up[:256], -up[256:]]), up[:200]):

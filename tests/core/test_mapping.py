@@ -29,6 +29,7 @@ def path(tmp_path):
 def test_opening_and_asking_read_no_tensor(path, monkeypatch):
     monkeypatch.delattr(WeightFile, "mapping")
     monkeypatch.delattr(WeightFile, "read_into")
+    monkeypatch.delattr(WeightFile, "read_through")
     checkpoint = Checkpoint(path)
     assert isinstance(checkpoint, Mapping)
     assert not isinstance(checkpoint, MutableMapping)

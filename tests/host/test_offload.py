@@ -55,6 +55,8 @@ def test_hook_loras_reach_streamed_blocks_and_leave_the_input_alone(request, wan
     assert slabs is None or len(slabs) > 4
     assert not torch.equal(found, plain)
     assert all(torch.equal(host.sample(other), plain) for other in (streamed, model))
+    assert torch.equal(host.sample(streamed), plain)
+    assert torch.equal(host.sample(streamed, hooked), found)
     assert torch.equal(found, host.sample(model, hooked))
 
 
@@ -79,7 +81,9 @@ def test_no_clone_or_reload_merges_again(wan, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["disk", "ram"])
-def test_loras_after_the_node_change_and_come_off(wan, pinned, source):
+def test_loras_after_the_node_change_and_come_off(request, wan, source):
+    if source == "ram":
+        request.getfixturevalue("pinned")
     model, loras = wan
     streamed = host.offload(model, source=source)
     for chosen in (loras[:1], loras[1:], []):
@@ -128,12 +132,14 @@ def test_stocks_compile_works_after_the_node(wan):
     assert torch.equal(host.sample(compiled), host.sample(wan[0]))
 
 
-def test_the_budget_holds_with_run_time_loras_added_afterwards(wan):
+@pytest.mark.parametrize("sampled_before", [False, True])
+def test_the_budget_holds_with_run_time_loras_added_afterwards(wan, sampled_before):
     model, loras = wan
     quantized = host.fp8(model)
     budget = host.offload(quantized, 1).model_size() + 100
     streamed = host.offload(quantized, -1, budget_gb=budget / 1e9)
-    host.sample(streamed)
+    if sampled_before:
+        host.sample(streamed)
     patched = host.stack(streamed, *loras)
     assert torch.equal(host.sample(patched), host.sample(host.stack(quantized, *loras)))
     assert patched.loaded_size() <= budget

@@ -73,10 +73,11 @@ def case_shard(rank, size):
 
 
 def case_each_rank_reads_its_share(rank, size):
-    real, read = WeightFile.read_into, []
-    WeightFile.read_into = lambda file, at, buffer, **rest: read.append(len(buffer)) or real(file, at, buffer, **rest)
+    into, through, read = WeightFile.read_into, WeightFile.read_through, []
+    WeightFile.read_into = lambda file, at, buffer, **rest: read.append(len(buffer)) or into(file, at, buffer, **rest)
+    WeightFile.read_through = lambda file, at, length, buffer: read.append(length) or through(file, at, length, buffer)
     found = load_sharded(Recipe("flux", format="fp8_e4m3fn", layout="comfy"))
-    WeightFile.read_into = real
+    WeightFile.read_into, WeightFile.read_through = into, through
     total = sum(path.stat().st_size for path in Path("flux").glob("*.safetensors"))
     assert found
     assert 0.9 * total / size < sum(read) <= 1.1 * total / size
