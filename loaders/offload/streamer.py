@@ -39,7 +39,7 @@ class Streamer:
             if number in self._cargoes and self._cargoes[number].reclaim(block):
                 continue
             cargo = self._cargoes[number] = Cargo(block, from_disk=tier == "disk")
-            if tier == "pinned RAM":
+            if tier == "pinned RAM" and not self.transfer.pin_failed:
                 with torch.inference_mode(False), torch.no_grad():
                     if pinned := self.transfer.try_pin(cargo.nbytes):
                         cargo.settle(*pinned)

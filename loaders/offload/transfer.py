@@ -35,11 +35,11 @@ class Transfer:
         return None
 
     def try_pin(self, nbytes: int) -> tuple[torch.Tensor, object] | None:
-        """As `pin`, where pinning is allowed and has not failed before."""
-        if not self.can_pin or self.pin_failed:
+        """As `pin`, where pinning is allowed. The first failure is noted."""
+        if not self.can_pin:
             return None
         pinned = self.pin(nbytes)
-        if pinned is None:
+        if pinned is None and not self.pin_failed:
             self.pin_failed = True
             logging.getLogger(__name__).warning(PIN_FAILED)
         return pinned
@@ -124,9 +124,7 @@ class CudaTransfer(Transfer):
             slab, owner, sent = self._staging.pop(0)
             sent.synchronize()  # its last block may still be on the way to the device
             return slab, owner
-        # Staging is tried even after a block's pin has failed: two slabs may still fit, and all blocks gain by them.
-        pinned = (self.pin if self.pin_failed else self.try_pin)(nbytes)
-        return pinned or (torch.empty(nbytes, dtype=torch.uint8, device="cpu"), None)
+        return self.try_pin(nbytes) or (torch.empty(nbytes, dtype=torch.uint8, device="cpu"), None)
 
 
 class _Pinned:
