@@ -170,10 +170,10 @@ def _join(
     ups = torch.empty(len(up), sum(ranks), dtype=torch.float32, device=device)
     downs = ups.new_empty(sum(ranks), down.shape[1])
     swept = sweep(parts, lambda part: part[:2])
-    for (up, down, scale), columns, rows in zip(swept, ups.split(ranks, 1), downs.split(ranks), strict=True):
-        columns.copy_(up).mul_(scale)
+    for (up, down, _), columns, rows in zip(swept, ups.split(ranks, 1), downs.split(ranks), strict=True):
+        columns.copy_(up)
         rows.copy_(down)
-    return ups, downs
+    return ups.mul_(ups.new_tensor([scale for _, down, scale in parts for _ in range(len(down))])), downs
 
 
 def _single(term: Term, device: torch.device) -> Callable[[torch.Tensor, int], None]:

@@ -7,6 +7,7 @@ import torch
 
 from .. import text
 from ..checkpoint.spec import Spec
+from .e4m3 import widen_into
 from .format import Format
 
 _SAMPLED_ROWS = 32
@@ -41,7 +42,8 @@ class ErrorSample:
         if not self._bands:
             return
         before, after, scales = zip(*self._bands, strict=True)
-        exact, rounded = torch.cat(before), torch.cat(after).view(self._format.dtype).float()
+        exact = torch.cat(before)
+        rounded = widen_into(torch.cat(after).view(self._format.dtype), torch.empty_like(exact))
         self._format.rescale(rounded, scales[0] if self._format.per_tensor else torch.cat(scales))
         self._signal = math.hypot(self._signal, float(exact.norm()))
         self._noise = math.hypot(self._noise, float(rounded.sub_(exact).norm()))

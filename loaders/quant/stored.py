@@ -11,6 +11,7 @@ from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor
 from ..checkpoint.spec import Spec
 from ..errors import WeightliftError
 from . import FORMATS
+from .e4m3 import widen_into
 from .format import Format, options_tensor
 from .fp8 import BY_DTYPE
 from .int8 import INT8
@@ -90,12 +91,9 @@ class QuantizedWeight(LazyTensor):
         self.check_readable()
         assert self.format is not None
         values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-        if self.data.spec.dtype == torch.uint8:  # older writers keep FP8 as bytes
-            raw = torch.empty_like(out, dtype=torch.uint8)
-            self.data.read_rows(start, raw)
-            values.copy_(raw.view(self.format.dtype))
-        else:
-            self.data.read_rows(start, values)
+        raw = torch.empty_like(out, dtype=self.data.spec.dtype)
+        self.data.read_rows(start, raw)
+        widen_into(raw.view(self.format.dtype) if raw.dtype == torch.uint8 else raw, values)  # older FP8 is in bytes
         scales = self._scales[torch.arange(start, start + len(out)) // self._tile[0]].to(out.device)
         if self.format is not MXFP8 and scales.shape[1] > 1:
             scales = scales.repeat_interleave(self._tile[1], dim=1)[:, : self.spec.columns]

@@ -105,6 +105,18 @@ def test_the_vector_cast_agrees_with_torchs_but_for_ties(monkeypatch, request, t
         assert torch.equal(found.view(torch.uint8), expected.to(found.dtype).view(torch.uint8))
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("with_nan", [None, 0x7F, 0xFF])
+def test_the_vector_widening_agrees_with_torchs_on_every_code(monkeypatch, request, threads, with_nan):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(e4m3, "_TILE", 101)
+    codes = [code for code in range(256) if code & 0x7F != 0x7F] + [with_nan] * bool(with_nan)
+    data = torch.tensor(codes, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    found = e4m3.widen_into(data, torch.empty(len(codes)))
+    assert torch.equal(found.view(torch.int32), data.float().view(torch.int32))
+
+
 def test_values_that_cannot_be_kept_are_refused():
     for value in (torch.nan, torch.inf):
         with refused(NAME, "NaN or infinite values in the file"):
