@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..checkpoint import lazy
-from ..checkpoint.spec import Spec
+from ..checkpoint.spec import Spec, as_bytes
 from .blocks import Place, leaves, module_leaves, places, with_leaves
 
 ALIGNMENT = 256  # what CUDA's allocator guarantees, and so what kernels may assume
@@ -73,6 +73,16 @@ class Cargo:
                 table[name] = resting
             elif table.get(name) is not None and table[name] is not resting:
                 table[name] = with_leaves(table[name], lambda leaf: leaf.to("cpu", copy=True))
+
+    def keep_writes(self, views: list[torch.Tensor]) -> None:
+        """Bring back what a forward changed in place, such as a norm's running statistics."""
+        for resting, view in zip(self.at_rest, views, strict=True):
+            for leaf, written in zip(leaves(resting), leaves(view), strict=True):
+                lazy.check(leaf)
+                if not torch.equal(as_bytes(leaf), as_bytes(written).to(leaf.device)):
+                    with torch.inference_mode():  # which may write to a tensor that was made in either mode
+                        leaf.copy_(written)
+                lazy.release(leaf)
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         """The block's tensors over a slab, each with its own dtype and strides."""

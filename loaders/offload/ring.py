@@ -84,6 +84,11 @@ class Ring:
         if len(self._slots) > 1:
             self._prefetch(len(self._slots))
 
+    def forget(self) -> None:
+        """Drop what was fetched ahead, because its source has changed."""
+        for slot in self._slots:
+            slot.block = None
+
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
         self._transfer.drain()

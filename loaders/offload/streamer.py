@@ -69,11 +69,15 @@ class Streamer:
                 self.ring = Ring(list(self._cargoes.values()), self.placement.slots, self._order, self.transfer)
             ring, cargo = self.ring, self._cargoes[number]
             slot = ring.acquire(number)
+            views, version = slot.views[number], slot.buffer._version  # all views of a slot share its count of writes
             try:
-                cargo.point(slot.views[number])
+                cargo.point(views)
                 output = _out_of(slot.buffer, forward(*args, **kwargs))
             finally:
-                cargo.leave(slot.views[number])
+                cargo.leave(views)
+            if slot.buffer._version != version:
+                cargo.keep_writes(views)
+                ring.forget()
             ring.release(slot)
         except BaseException:
             self.rest()

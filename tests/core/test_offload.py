@@ -360,6 +360,30 @@ def test_a_block_may_return_its_weights_and_replace_its_buffers(pins):
         assert torch.equal(model(torch.ones(rows, 8)), plain(torch.ones(rows, 8)))
 
 
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.linear.weight.mul_(0.9)
+        return self.norm(self.linear(x)) * self.calls.add_(1)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(("source", "pins"), [("ram", 0), ("ram", 99), ("disk", 0)])
+def test_what_a_block_writes_into_its_own_tensors_is_kept(cache_dir, source, pins, inference):
+    with torch.inference_mode(inference), torch.no_grad():
+        model, x = torch.nn.Sequential(*(Stateful() for _ in range(5))), torch.randn(4, 8)
+        plain, transfer = copy.deepcopy(model), Counting(pins)
+        with offload_blocks(model, resident_blocks=0, source=source, transfer=transfer):
+            for number in (0, 1, 2, 2, 3, 4) * 3:
+                assert torch.equal(model[number](x), plain[number](x))
+    assert len(transfer.allocated) == 2
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_blocks_that_share_a_layer_keep_their_slots():
     between, outside, transfer = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), Counting(pins=99)
     model = Gathering([Block(between), Block(), Block(between), Block(outside)])

@@ -6,6 +6,7 @@ import samples
 import torch
 
 from support import answers, files, host, served
+from weightlift.loaders.offload.cargo import Cargo
 from weightlift.loaders.offload.transfer import Transfer
 from weightlift.nodes.host import session
 
@@ -65,6 +66,14 @@ def test_weights_changed_in_place_are_not_read_from_the_file(wan):
     with torch.inference_mode():
         model.model.diffusion_model.blocks[2].ffn[0].weight.data.mul_(3)
     assert torch.equal(host.sample(host.offload(model, 0, source="disk")), host.sample(model))
+
+
+@pytest.mark.parametrize("format", [None, "fp8_e4m3fn", "int8"])
+def test_the_hosts_layers_cause_no_copy_back(wan, monkeypatch, format):
+    model, loras = wan
+    model = host.stack(host.fp8(model, format=format) if format else model, *loras)
+    monkeypatch.delattr(Cargo, "keep_writes")
+    assert torch.equal(host.sample(host.offload(model, 0)), host.sample(model))
 
 
 def test_no_clone_or_reload_merges_again(wan, monkeypatch):
