@@ -1,5 +1,6 @@
 """Some files hold each change twice, fused and split, so as to load anywhere. The split one counts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,9 +10,9 @@ import torch
 from .. import text
 from ..errors import WeightliftError
 from ..families.links import Link
-from .adapters import Adapter
+from .adapters import Adapter, DoRA
 
-_COMPARED_ROWS = 8
+_PROBES = 8
 _TOLERANCE = 0.02  # a converter may have rounded the factors again
 
 Placed = list[tuple[str, Adapter, dict[str, list[Link]]]]
@@ -31,9 +32,16 @@ class _Claim(NamedTuple):
         a, b = self.link, other.link
         return range(max(a.here_row, b.here_row), min(a.here_row + a.length, b.here_row + b.length))
 
-    def delta(self, rows: range) -> torch.Tensor:
+    def sketch(self, rows: range) -> list[torch.Tensor]:
+        """What these rows of the change make of fixed random inputs, and a DoRA's lengths for them."""
         start = rows.start - self.link.here_row + self.link.there_row
-        return self.adapter.widened(torch.device("cpu")).delta(start, start + len(rows))
+        adapter, stop = self.adapter.widened(torch.device("cpu")), start + len(rows)
+        columns, generator = math.prod(adapter.shape[1:]), torch.Generator().manual_seed(0)
+        probes = torch.randn(_PROBES, columns, generator=generator, dtype=torch.float32, device="cpu")
+        if not isinstance(adapter, DoRA):
+            return [adapter.project(probes, start, stop)]
+        lengths = adapter.magnitude.reshape(-1, 1)[start:stop] if adapter.by_row else adapter.magnitude.flatten()
+        return [adapter.inner.project(probes, start, stop), lengths]
 
 
 def find_repeats(label: str, modules: Mapping[str, Placed]) -> dict[str, bool]:
@@ -61,8 +69,10 @@ def find_repeats(label: str, modules: Mapping[str, Placed]) -> dict[str, bool]:
 
 
 def _agree(one: _Claim, other: _Claim) -> bool:
-    rows = one.shared_with(other)[:_COMPARED_ROWS]
+    rows = one.shared_with(other)
     if any(c.link.there_row + c.link.length > c.adapter.shape[0] for c in (one, other)):
         return False
-    first, second = one.delta(rows), other.delta(rows)
-    return first.shape == second.shape and bool((first - second).norm() <= _TOLERANCE * second.norm())
+    return all(
+        first.shape == second.shape and bool((first - second).norm() <= _TOLERANCE * second.norm())
+        for first, second in zip(one.sketch(rows), other.sketch(rows), strict=True)
+    )

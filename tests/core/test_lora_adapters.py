@@ -232,7 +232,7 @@ def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout)
     assert "1 layer is in the file twice" in Recipe(base, [fused | split]).plan().lines()[2]
     assert "twice, and applied once" in Recipe(base, [fused | split], strict=True).plan().lines()[2]
     up_name = next(name for name in fused if "lora_B" in name)
-    for other in (torch.cat([up[:256], -up[256:]]), up[:200]):
+    for other in (torch.cat([up[:256], -up[256:]]), up[:200], torch.cat([up[:-2], -up[-2:]])):
         differing = fused | split | {up_name: other}
         assert_close(baked(baked(base, differing), layout="diffusers"), expected)
         assert "twice with different values" in Recipe(base, [differing]).plan().lines()[2]
@@ -240,6 +240,12 @@ def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout)
             Recipe(base, [differing], strict=True).plan()
     with refused("img_attn.qkv", "not clear which one counts"):
         baked(base, fused | {name: tensor for name, tensor in split.items() if "to_q" in name})
+    lengths, whole = torch.rand(384, 1) + 1, up_name.replace("lora_B.weight", "dora_scale")
+    split |= {f"{DOUBLE}{part}.dora_scale": rows for part, rows in zip(QKV, lengths.chunk(3), strict=True)}
+    assert "applied once" in Recipe(base, [fused | split | {whole: lengths}], strict=True).plan().lines()[2]
+    for other in (lengths.flip(0), lengths[:128].T):
+        with refused("img_attn.qkv", "different values"):
+            Recipe(base, [fused | split | {whole: other}], strict=True).plan()
 
 
 @pytest.mark.parametrize(
