@@ -12,7 +12,7 @@ from .checkpoint.mapping import Checkpoint
 from .checkpoint.reading import QUANT_METADATA
 from .errors import WeightliftError
 from .families import detect, modules_of
-from .families.completeness import missing_tensors
+from .families.completeness import missing_tensors, short_lists
 from .families.convert import convert
 from .families.table import Family, Layout, hidden_width
 from .lora.dialects import is_adapter_key
@@ -80,9 +80,21 @@ class Weights:
             return []
         config, found = self.checkpoint.config(), self.checkpoint.shard_set
         if found and found.open_ended:  # without its last files, it would pass for a shallower model
-            depths = self.family.published.get(hidden_width(self.shapes.values()), ())
-            config = dict(zip(self.family.depths.values(), depths, strict=False)) | config
+            config = self._published_depths(self.family) | config
         return missing_tensors(self.tensors, self.family, self.layout, config) or self._lost_scales()
+
+    def _published_depths(self, family: Family) -> dict[str, int]:
+        depths = family.published.get(hidden_width(self.shapes.values()), ())
+        return dict(zip(family.depths.values(), depths, strict=False))
+
+    def _shallowness(self) -> str:
+        """Pruned models are loaded, but one that was merged by hand without its last shard looks the same."""
+        if self.family is None:
+            return ""
+        config, blocks = self.checkpoint.config(), {block for name in self.tensors if (block := block_of(name))}
+        depths = {key: depth for key, depth in self._published_depths(self.family).items() if key not in config}
+        short = short_lists(blocks, self.family, self.layout, depths)
+        return f"; only {' and '.join(short)} (pruned, or merged without a shard?)" if short else ""
 
     def _lost_scales(self) -> list[str]:
         """The scales of FP8 weights that have none, where the same layer of another block has one."""
@@ -126,7 +138,8 @@ class Weights:
             [f"{self.stored_layout.replace('comfy', 'ComfyUI')} layout"] if self.family and self.family.rows else []
         )
         sizes = " + ".join(f"{text.size(nbytes)} {kind}" for kind, nbytes in self.census().items())
-        return f"{self.label}: " + ", ".join([*family, *layout, text.count(len(self.checkpoint.files), "file"), sizes])
+        facts = [*family, *layout, text.count(len(self.checkpoint.files), "file"), sizes]
+        return f"{self.label}: {', '.join(facts)}{self._shallowness()}"
 
 
 def missing_error(label: str, names: list[str]) -> WeightliftError:

@@ -1,6 +1,6 @@
 """What a family's table says is missing from a checkpoint, with no model built."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -38,6 +38,17 @@ def missing_tensors(names: Collection[str], family: Family, layout: Layout, conf
             if needed or any(module in leaves for module in modules):
                 missing += [module + leaf for module in modules for leaf in expected - leaves.get(module, set())]
     return sorted(missing, key=text.natural)
+
+
+def short_lists(blocks: Collection[str], family: Family, layout: Layout, depths: Mapping[str, Any]) -> list[str]:
+    """As in "28 of the published model's 30 blocks", for each list with fewer than `depths` gives it."""
+    counts = Counter(block.rpartition(".")[0] for block in blocks)
+    wanted = {_named(family, name, layout): depths[key] for name, key in family.depths.items() if key in depths}
+    return [
+        f"{counts[name]} of the published model's {depth} {name}"
+        for name, depth in wanted.items()
+        if 0 < counts[name] < depth
+    ]
 
 
 def _block_list(row: Row) -> str:

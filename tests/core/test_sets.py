@@ -311,6 +311,17 @@ def test_a_set_that_lost_its_last_file_does_not_pass_for_a_shallower_model(tmp_p
     assert len(Recipe(tmp_path).plan().jobs) == len(shapes) - len(own)
 
 
+def test_a_single_file_with_fewer_blocks_than_the_published_model_says_so(tmp_path):
+    def summary(blocks):
+        path = files.write_hollow(tmp_path / "model.safetensors", samples.shapes_of("wan-1.3b", num_layers=blocks))
+        return Recipe(path).plan().lines()[0]
+
+    assert "published" not in summary(30)
+    assert "28 of the published model's 30 blocks" in summary(28)
+    (tmp_path / "config.json").write_text('{"num_layers": 28}')
+    assert "published" not in summary(28)
+
+
 @pytest.mark.parametrize(("layout", "lost"), [("diffusers", "single_transformer_blocks"), ("comfy", "single_blocks")])
 @pytest.mark.parametrize("family", ["flux", "hunyuanvideo"])
 def test_a_model_that_lost_a_whole_list_of_blocks_is_refused(tmp_path, family, layout, lost):
