@@ -1,7 +1,8 @@
-"""What merging three LoRAs to FP8 cannot do without, with none of our code in the time."""
+"""The steps that merging three LoRAs to FP8 cannot do without, each alone and at its best."""
 
+import math
 import mmap
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,54 +10,79 @@ from pathlib import Path
 
 import models
 import numpy as np
-import samples
 import torch
 from environment import import_pack
-from harness import settle, timed, warm
-from safetensors.torch import load_file
+from harness import settle, threads, timed, warm
 
-_SHARE = 5  # one layer in so many is timed
+_SHARE = 10  # each worker does one part in so many, and its time is scaled up
+_BAND_ROWS = 256
+_TILES = (3 << 15, 3 << 16, 3 << 17, 3 << 19)
 
 FLOOR = ("product", "cast", "read")
 
+Ways = dict[tuple[str, str], list[Callable[[], object]]]
+"""The calls that do one part of a step, by the step and the way."""
 
-@torch.inference_mode()
-def steps(folder: str, name: str) -> dict[str, float]:
-    """Each step alone, into reused buffers, by the fastest of several ways."""
-    shapes = samples.shapes_of("wan-1.3b")
-    counts = Counter(shapes[f"{module}.weight"] for module in samples.block_linears(shapes))
-    rank, totals = models.RANK * len(models.STRENGTHS), defaultdict[tuple[str, str], float](float)
-    for (rows, columns), count in counts.items():
+
+def steps(folder: str, name: str) -> dict[str, dict[str, float]]:
+    """Each step's seconds by several ways, with its buffers reused."""
+    import_pack()
+    paths, shapes = models.shards(folder, name), list(models.merged_shapes().values())
+    sizes, cores = [math.prod(shape) for shape in shapes], torch.get_num_threads()
+    seconds: dict[str, dict[str, float]] = defaultdict(dict)
+    warm(paths)
+    for workers in {1, cores}:
+        own = [_reads(paths, number) | _on_values(sum(sizes)) | _products(shapes) for number in range(workers)]
+        with threads(workers) as pool:
+            for step, way in own[0]:
+                took = timed(partial(_side_by_side, pool, [ways[step, way] for ways in own]))
+                seconds[step][f"{way}, {workers} at a time"] = took * _SHARE / workers
+    settle(models.FP8_GB)
+    kept = list[object]()
+    with threads(cores) as pool:
+        return {**seconds, "memory": {"mapped": timed(lambda: kept.extend(pool.map(_touched, sizes)))}}
+
+
+def _side_by_side(pool: ThreadPoolExecutor, shares: list[list[Callable[[], object]]]) -> None:
+    list(pool.map(lambda calls: deque((call() for call in calls), maxlen=0), shares))
+
+
+def _reads(paths: list[Path], worker: int) -> Ways:
+    def read(path: Path, buffer: bytearray) -> None:
+        part = path.stat().st_size // _SHARE
+        with path.open("rb", buffering=0) as stream:
+            stream.seek(worker % _SHARE * part)
+            for _ in range(part // len(buffer)):
+                stream.readinto(buffer)
+
+    return {("read", f"{size} bytes"): [partial(read, path, bytearray(size)) for path in paths] for size in _TILES}
+
+
+def _on_values(count: int) -> Ways:
+    """On tiles that stay in the processor's cache, which no whole weight does."""
+    from weightlift.loaders.quant.e4m3 import scale_into
+
+    ways: Ways = {}
+    for size in _TILES:
+        wide, repeats = torch.randn(size), count // size // _SHARE
+        narrow = wide.to(torch.float8_e4m3fn)
+        ways["widen", f"{size} values"] = [partial(wide.copy_, wide.bfloat16())] * repeats
+        ways["peak", f"{size} values"] = [wide.aminmax] * repeats
+        ways["cast", f"torch's, {size} values"] = [partial(narrow.copy_, wide)] * repeats
+        ways["cast", f"ours, {size} values"] = [partial(scale_into, wide, 1.0, narrow)] * repeats
+    return ways
+
+
+def _products(shapes: list[tuple[int, ...]]) -> Ways:
+    ways: Ways = defaultdict(list)
+    for (rows, columns), count in Counter(shapes).items():
+        rank, repeats = models.RANK * len(models.STRENGTHS), count // _SHARE
         up, down, wide = torch.randn(rows, rank), torch.randn(rank, columns), torch.randn(rows, columns)
-        stored, narrow, band = wide.bfloat16(), wide.to(torch.float8_e4m3fn), 256
-        ways: dict[tuple[str, str], list[Callable[[], object]]] = {
-            ("product", "whole"): [partial(torch.mm, up, down, out=wide)],
-            ("product", "bands"): [partial(torch.mm, part, down, out=wide[: len(part)]) for part in up.split(band)],
-            ("cast", "whole"): [partial(narrow.copy_, wide)],
-            ("cast", "bands"): [partial(part.copy_, wide[: len(part)]) for part in narrow.split(band)],
-            ("widen", "bands"): [partial(wide[: len(part)].copy_, part) for part in stored.split(band)],
-            ("peak", "bands"): [wide[: len(part)].aminmax for part in stored.split(band)],
-            ("product", "numpy"): [partial(np.matmul, up.numpy(), down.numpy(), out=wide.numpy())],
-        }
-        for way, calls in ways.items():
-            totals[way] += _SHARE * sum(timed(call) for call in calls * (count // _SHARE))
-
-    warm(models.shards(folder, name))
-
-    def read() -> None:
-        buffer = bytearray(1 << 20)
-        for path in models.shards(folder, name):
-            with path.open("rb", buffering=0) as stream:
-                while stream.readinto(buffer):
-                    pass
-
-    seconds = {"read": timed(read)}
-    for (step, _), total in totals.items():
-        seconds[step] = min(total, seconds.get(step, total))
-    settle(4)
-    sizes, kept = [rows * columns for rows, columns in counts.elements()], list[object]()
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return seconds | {"memory": timed(lambda: kept.extend(pool.map(_touched, sizes)))}
+        ways["product", "mm"] += [partial(torch.mm, up, down, out=wide)] * repeats
+        ways["product", "addmm"] += [partial(wide.addmm_, up, down)] * repeats
+        ways["product", "bands"] += [partial(wide[: len(u)].addmm_, u, down) for u in up.split(_BAND_ROWS)] * repeats
+        ways["product", "numpy"] += [partial(np.matmul, up.numpy(), down.numpy(), out=wide.numpy())] * repeats
+    return ways
 
 
 def _touched(nbytes: int) -> object:
@@ -79,27 +105,5 @@ def host_load(folder: str, file: str) -> float:
     """Stock's loader on a file that is FP8 already: what any MODEL costs, with nothing to merge or round."""
     host = models.Host(folder)
     warm([Path(folder, file)])
-    settle(4)
+    settle(models.FP8_GB)
     return timed(lambda: host.ready(host.stock.UNETLoader().load_unet(file, "default")[0]))
-
-
-@torch.inference_mode()
-def bare_loop(folder: str, name: str) -> float:
-    """The least that gives the result in plain torch: each weight read, widened, merged, scaled and cast."""
-    paths, shapes = models.shards(folder, name), samples.shapes_of("wan-1.3b")
-    modules = samples.block_linears(shapes)
-    sizes, rank = {shapes[f"{module}.weight"] for module in modules}, models.RANK * len(models.STRENGTHS)
-    buffers = {size: (torch.randn(size[0], rank), torch.randn(rank, size[1]), torch.randn(size)) for size in sizes}
-    warm(paths)
-    settle(4)
-
-    def run() -> list[torch.Tensor]:
-        weights, results = {name: view for path in paths for name, view in load_file(path).items()}, []
-        for weight in (weights[f"{module}.weight"] for module in modules):
-            up, down, wide = buffers[tuple(weight.shape)]
-            low, high = wide.copy_(weight).addmm_(up, down).aminmax()
-            results.append(wide.mul_(448 / max(-float(low), float(high))).to(torch.float8_e4m3fn))
-        return results
-
-    kept = []
-    return timed(lambda: kept.append(run()))

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +92,20 @@ def measured() -> Iterator[dict[str, float]]:
         watcher.join()
 
 
+@contextmanager
+def threads(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose workers share torch's threads equally."""
+    import torch
+
+    cores = torch.get_num_threads()
+    torch.set_num_threads(cores // workers)  # a new thread takes this count at its first use of torch
+    try:
+        with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(cores)
+
+
 def warm(paths: list[Path]) -> None:
     for path in paths:
         with path.open("rb") as stream:
@@ -99,7 +114,10 @@ def warm(paths: list[Path]) -> None:
 
 
 def settle(gigabytes: int) -> None:
-    """Start every route alike: no garbage to collect, and free memory that a hypervisor has not taken back."""
+    """Start every route alike: no garbage to collect, and free memory that a hypervisor has not taken back.
+
+    Give what the route will use. The hypervisor takes any more back while the route runs, on the route's own cores.
+    """
     gc.collect()
     touched = b"1" * (gigabytes << 30)
     del touched

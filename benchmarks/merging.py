@@ -5,24 +5,25 @@ from pathlib import Path
 from statistics import median
 
 import floors
+import lean_loop
 import models
 import torch
 from harness import Row, fresh, measured, settle, warm
 
 _REPEATS = 5
+_FLOOR = "bare product, cast and read"
 
 
 @torch.inference_mode()
 def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
     host = models.Host(folder)
     warm([*models.shards(folder, name), *Path(folder).glob(f"{name}-lora*")])
-    settle(4)
+    settle(models.FP8_GB if fp8 else 4)
     with measured() as result:
         model = host.load(name, with_loras=True)
-        ticks = host.progress_times()
         model = host.ours.Fp8Optimize.execute(model, storage="ram").args[0] if fp8 else model
         host.ready(model)
-    return result | {"model": model.model_size() / 1e9, "pass": ticks[-1] - ticks[0] if fp8 else 0.0}
+    return result | {"model": model.model_size() / 1e9}
 
 
 @torch.inference_mode()
@@ -45,20 +46,22 @@ def rows(folder: Path) -> Iterator[Row]:
     finished = fresh(floors.write_finished, *where)
     runs, parts, loops, stocks = [], [], [], []
     for number in range(_REPEATS):  # taking turns, so that a slow minute of the machine does not fall on one side
-        stocks += [fresh(stock, *where, True)] if number % 2 else []
+        stocks += [] if number % 2 else [fresh(stock, *where, True)]
         runs.append(fresh(ours, *where, True))
-        parts.append(fresh(floors.steps, *where) | {"host": fresh(floors.host_load, str(folder), finished)})
-        loops.append(fresh(floors.bare_loop, *where))
-    usual, theirs = {key: median(run[key] for run in runs) for key in runs[0]}, min(stocks, key=lambda r: r["seconds"])
+        best = {step: min(ways.values()) for step, ways in fresh(floors.steps, *where).items()}
+        parts.append(best | {"host": fresh(floors.host_load, str(folder), finished)})
+        loops.append(fresh(lean_loop.seconds, *where) + parts[-1]["host"])
+        alone = ", ".join(f"{step} {seconds:.2f}" for step, seconds in parts[-1].items())
+        print(f"ours {runs[-1]['seconds']:.2f} s, lean loop {loops[-1]:.2f} s; alone: {alone}")
+    print("stock", ", ".join(f"{run['seconds']:.1f} s" for run in stocks))
+    usual, theirs = ({key: median(run[key] for run in route) for key in route[0]} for route in (runs, stocks))
     bare = median(sum(seconds[step] for step in floors.FLOOR) for seconds in parts)
     needed, peak = median(sum(seconds.values()) for seconds in parts), max(run["private"] for run in runs)
-    for run, seconds in zip(runs, parts, strict=True):
-        print(f"ours {run['seconds']:.1f} s; alone:", ", ".join(f"{step} {s:.2f}" for step, s in seconds.items()))
     yield Row("Three LoRAs to FP8", usual["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
-    yield Row("The same, against the floor", usual["seconds"], bare, "s", "bare product, cast and read", within=1.25)
-    yield Row("Every needed step alone, against the floor", needed, bare, "s", "bare product, cast and read")
-    yield Row("Three LoRAs to FP8, against those steps", usual["seconds"], needed, "s", "every needed step alone")
-    yield Row("Its pass alone, against a loop", usual["pass"], median(loops), "s", "the same steps in plain torch")
+    yield Row("The same, against the floor", usual["seconds"], bare, "s", _FLOOR, within=1.25)
+    yield Row("The same, against the lean loop", usual["seconds"], median(loops), "s", "lean loop and stock's load")
+    yield Row("Every needed step alone, against the floor", needed, bare, "s", _FLOOR)
+    yield Row("The lean loop and stock's load, against the floor", median(loops), bare, "s", _FLOOR)
     yield Row("Its peak private memory", peak, usual["model"], "GB", "the finished model", within=1.25)
     yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
     pairs = [[fresh(route, *where, False)["seconds"] for route in (ours, stock)] for _ in range(2)]

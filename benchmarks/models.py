@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from environment import import_pack
 from safetensors.torch import save_file
 
 RANK = 32
+ALPHA = 16.0
+FP8_GB = 2  # what a route to FP8 takes, rounded up
 STRENGTHS = (1.0, 0.8, 0.6)
 
 
@@ -35,7 +36,7 @@ def write(folder: str, architecture: str, blocks: int, single_file: bool = False
         if single_file:
             save_file({key: drawn[source[key]].clone() for key in shapes}, Path(folder, f"{name}.safetensors"))
         for seed in range(len(STRENGTHS)):
-            lora = samples.random_lora(shapes, samples.block_linears(shapes), RANK, seed, 16.0, 0.03)
+            lora = samples.random_lora(shapes, samples.block_linears(shapes), RANK, seed, ALPHA, 0.03)
             save_file({key: t.bfloat16() for key, t in lora.items()}, Path(folder, f"{name}-lora{seed}.safetensors"))
     return name
 
@@ -43,6 +44,12 @@ def write(folder: str, architecture: str, blocks: int, single_file: bool = False
 def wan(folder: Path, blocks: int = 30) -> str:
     name: str = harness.fresh(write, str(folder), "wan-1.3b", blocks, blocks == 30)
     return name
+
+
+def merged_shapes() -> dict[str, tuple[int, ...]]:
+    """The modules of Wan 1.3B that the LoRAs change, with their weights' shapes."""
+    shapes = samples.shapes_of("wan-1.3b")
+    return {module: shapes[f"{module}.weight"] for module in samples.block_linears(shapes)}
 
 
 def shards(folder: Path | str, name: str) -> list[Path]:
@@ -71,12 +78,6 @@ class Host:
         for number, (file, strength) in enumerate(loras(name), 1):
             rows |= {f"lora_{number}": file, f"strength_{number}": strength}
         return self.ours.ApplyLoraStack.execute(model, loras=rows).args[0] if with_loras else model
-
-    def progress_times(self) -> list[float]:
-        """A list that gets the time of each later move of a node's progress bar."""
-        times: list[float] = []
-        self.stock.comfy.utils.set_progress_bar_global_hook(lambda *_, **__: times.append(time.perf_counter()))
-        return times
 
     def ready(self, model: Any) -> None:
         """Every pending patch merged, as before the first step."""
