@@ -1,7 +1,7 @@
 """The steps that merging three LoRAs to FP8 cannot do without, each alone and at its best."""
 
 import math
-import mmap
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,10 +37,10 @@ def steps(folder: str, name: str) -> dict[str, dict[str, float]]:
             for step, way in own[0]:
                 took = timed(partial(_side_by_side, pool, [ways[step, way] for ways in own]))
                 seconds[step][f"{way}, {workers} at a time"] = took * _SHARE / workers
-    settle(models.FP8_GB)
-    kept = list[object]()
-    with threads(cores) as pool:
-        return {**seconds, "memory": {"mapped": timed(lambda: kept.extend(pool.map(_touched, sizes)))}}
+    for way, huge in (("small pages", False), ("huge pages", True)):
+        settle(models.FP8_GB)
+        seconds["memory"][way] = _fresh_memory(sizes, huge)
+    return seconds
 
 
 def _side_by_side(pool: ThreadPoolExecutor, shares: list[list[Callable[[], object]]]) -> None:
@@ -85,10 +85,19 @@ def _products(shapes: list[tuple[int, ...]]) -> Ways:
     return ways
 
 
-def _touched(nbytes: int) -> object:
-    if hasattr(mmap, "MAP_POPULATE"):
-        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    return np.ones(nbytes, np.uint8)
+def _fresh_memory(sizes: list[int], huge: bool) -> float:
+    from weightlift.loaders.checkpoint import pages
+
+    def touched(nbytes: int) -> torch.Tensor:
+        memory = torch.frombuffer(pages.map_fresh(nbytes), dtype=torch.uint8)
+        if huge:
+            pages.prefer_huge(memory.data_ptr(), nbytes)
+        pages.fault_in(memory.data_ptr(), nbytes)
+        return memory if sys.platform == "linux" else memory.zero_()
+
+    kept = list[torch.Tensor]()
+    with threads(torch.get_num_threads()) as pool:
+        return timed(lambda: kept.extend(pool.map(touched, sizes)))
 
 
 def write_finished(folder: str, name: str) -> str:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 def seconds(folder: str, name: str) -> float:
     import_pack()
-    from weightlift.loaders.checkpoint.pages import fault_in
+    from weightlift.loaders.checkpoint.pages import fault_in, prefer_huge
     from weightlift.loaders.quant.e4m3 import scale_into
 
     shards, shapes, local = models.shards(folder, name), models.merged_shapes(), threading.local()
@@ -30,6 +30,7 @@ def seconds(folder: str, name: str) -> float:
         wide = local.scratch[: weight.numel()].view(weight.shape).copy_(weight).addmm_(up, down)
         low, high = map(float, wide.aminmax())
         out = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
+        prefer_huge(out.data_ptr(), out.nbytes)
         fault_in(out.data_ptr(), out.nbytes)
         scale_into(wide, 448 / max(-low, high), out)
         return out

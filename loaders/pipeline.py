@@ -115,6 +115,7 @@ class Pass:
             return Result(job, FileTensor(job.source.file, part, offset).read())
         data = part.empty()
         matrix = data.view(last - first, spec.columns)
+        pages.prefer_huge(data.data_ptr(), data.nbytes)
         if torch.get_num_threads() <= _FEW_THREADS:
             pages.fault_in(data.data_ptr(), data.nbytes)
         if job.is_copy:

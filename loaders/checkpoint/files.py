@@ -68,6 +68,8 @@ class WeightFile:
     def read_into(self, offset: int, buffer: memoryview, fresh_at: int = 0) -> None:
         """`fresh_at` is the buffer's address, if it has never been written to."""
         step, complete = _STEP_BYTES if fresh_at else max(len(buffer), 1), True
+        if fresh_at:
+            pages.prefer_huge(fresh_at, len(buffer))
         with self.open() as stream:
             stream.seek(offset)
             for start in range(0, len(buffer), step):

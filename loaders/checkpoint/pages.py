@@ -10,7 +10,9 @@ _PAGEMAP_ENTRY = 8
 _NOT_PRIVATE = bytes(byte for byte in range(256) if not byte & 0xC0 or byte & 0x20)
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_WRITE = 23
+_MADV_HUGEPAGE = 14
 _WORTH_FAULTING = 1 << 16
+_HUGE_PAGE = 1 << 21
 
 
 def map_private(fileno: int) -> mmap.mmap:
@@ -54,6 +56,16 @@ def fault_in(address: int, nbytes: int) -> None:
     """Get the pages of fresh memory in one call, at a third of the cost of a fault for each. Old kernels decline."""
     if sys.platform == "linux" and nbytes >= _WORTH_FAULTING:
         _libc().madvise(*_span(address, nbytes), _MADV_POPULATE_WRITE)
+
+
+def prefer_huge(address: int, nbytes: int) -> None:
+    """Ask for huge pages, which cost less to get, in fresh memory that is about to be filled.
+
+    Only those that lie wholly inside the range are asked for, so no memory is wasted.
+    """
+    start, stop = address + -address % _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if sys.platform == "linux" and start < stop:
+        _libc().madvise(*_span(start, stop - start), _MADV_HUGEPAGE)
 
 
 def _span(address: int, nbytes: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from support import files
 from support.answers import assert_same, refused
@@ -126,3 +128,35 @@ def test_a_sweep_stops_at_a_file_that_changed(many):
     many.write_bytes(b"")
     with refused("many.safetensors", "changed"):
         list(swept)
+
+
+def huge_ranges():
+    """The ranges of this process's memory for which huge pages were asked."""
+    areas = re.findall(r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text())
+    return {(int(start, 16), int(stop, 16)) for start, stop, flags in areas if "hg" in flags.split()}
+
+
+needs_huge_pages = pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+
+
+@needs_huge_pages
+@pytest.mark.parametrize(
+    ("first", "last", "asked"), [(0, 4, (0, 4)), (0.1, 6.5, (2, 6)), (1, 3.9, None), (0.5, 1, None), (2, 2, None)]
+)
+def test_huge_pages_are_asked_for_only_inside_a_range(first, last, asked):
+    memory = torch.frombuffer(pages.map_fresh(16 << 20), dtype=torch.uint8)
+    base = ((memory.data_ptr() >> 21) + 1) << 21
+    pages.prefer_huge(base + int(first * 2**20), int((last - first) * 2**20))
+    found = {area for area in huge_ranges() if 0 <= area[0] - memory.data_ptr() < len(memory)}
+    assert found == ({tuple(base + (edge << 20) for edge in asked)} if asked else set())
+
+
+@needs_huge_pages
+def test_a_large_tensor_is_read_whole_into_huge_pages(tmp_path):
+    tensors = {"large": torch.arange(9_000_001, dtype=torch.int32)}
+    save_file(tensors, tmp_path / "large.safetensors")
+    read = Checkpoint(tmp_path / "large.safetensors").read_all()
+    assert_same(read, tensors)
+    assert any(start <= read["large"][4_000_000].data_ptr() < stop for start, stop in huge_ranges())
