@@ -24,7 +24,7 @@ from .spec import Spec
 Source = str | os.PathLike[str] | ShardSet | Mapping[str, torch.Tensor]
 """A weight file, an index, a folder, a Hub id or a dict of tensors."""
 
-_READERS = min(max(os.cpu_count() or 1, 2), 8)
+_READERS = 8  # a disk needs several reads in flight, however few the cores
 
 
 class Checkpoint(Mapping[str, torch.Tensor]):
