@@ -1,6 +1,7 @@
 """The `weightlift` command."""
 
 import argparse
+import gc
 import json
 import os
 import signal
@@ -65,7 +66,11 @@ def _loras(arguments: argparse.Namespace) -> "list[Lora]":
 def _inspect(arguments: argparse.Namespace) -> None:
     from .loaders.inspection import Inspection
 
-    found = Inspection(arguments.source, _loras(arguments))
+    gc.freeze()  # or a large model's names set off collections that walk all of torch's objects
+    try:
+        found = Inspection(arguments.source, _loras(arguments))
+    finally:
+        gc.unfreeze()
     print(json.dumps(found.as_json(), indent=2) if arguments.json else "\n".join(found.lines()))
     found.weights.check_complete()
 
