@@ -9,7 +9,7 @@ import models
 import torch
 from harness import Row, fresh, measured, timed
 
-_SMALL_SIDE, _SIDE = 4, 16  # 8 and 128 tokens
+_SMALL_SIDE, _SIDE, _LARGE_SIDE = 4, 16, 32  # 8, 128 and 512 tokens
 _TURNS = 13
 
 
@@ -39,8 +39,8 @@ def stock_memory(folder: str, name: str) -> float:
 
 
 @torch.inference_mode()
-def step_times(folder: str, name: str) -> list[float]:
-    """The model's pass of one sampler step, offloaded from disk and resident."""
+def step_times(folder: str, name: str, side: int) -> list[float]:
+    """The model's pass of one sampler step, offloaded from disk and resident, and a bare read of what it streams."""
     host = models.Host(folder)
     resident = host.load(name)
     pair = host.ours.BlockOffloadLoader.execute(resident, 1, source="disk").args[0], resident
@@ -50,16 +50,25 @@ def step_times(folder: str, name: str) -> list[float]:
     with resident.model.diffusion_model.register_forward_pre_hook(
         lambda _, *call: calls.append(call), with_kwargs=True
     ):
-        host.step(resident, _SIDE)
+        host.step(resident, side)
     arguments, options = calls[0]
-    return _middle_turn([partial(model.model.diffusion_model, *arguments, **options) for model in pair])
+    blocks = resident.model.diffusion_model.blocks
+    slot = bytearray(sum(tensor.nbytes for tensor in blocks[0].parameters()))
+    read = partial(_bare_read, Path(folder, f"{name}.safetensors"), slot, len(blocks) - 1)
+    return _middle_turn([*(partial(model.model.diffusion_model, *arguments, **options) for model in pair), read])
 
 
-def _middle_turn(pair: list[Callable[[], object]]) -> list[float]:
-    """The two take turns, so that a slow minute falls on both. This is the turn with the median ratio."""
-    for warm_up in pair:
+def _bare_read(path: Path, slot: bytearray, blocks: int) -> None:
+    with path.open("rb", buffering=0) as stream:
+        for _ in range(blocks):
+            stream.readinto(slot)
+
+
+def _middle_turn(routes: list[Callable[[], object]]) -> list[float]:
+    """They take turns, so that a slow minute falls on all. This is the turn with the first two's median ratio."""
+    for warm_up in routes:
         warm_up()
-    turns = [list(map(timed, pair)) for _ in range(_TURNS)]
+    turns = [list(map(timed, routes)) for _ in range(_TURNS)]
     return sorted(turns, key=lambda turn: turn[0] / turn[1])[_TURNS // 2]
 
 
@@ -96,8 +105,10 @@ def rows(folder: Path) -> Iterator[Row]:
     yield Row(
         "30 blocks through all four nodes, memory", full["resident"], tenth["resident"], "GB", "3 blocks", within=1.1
     )
-    offloaded, resident = fresh(step_times, where, name)
-    yield Row("Step time offloaded from disk", offloaded, resident, "s", "resident", within=1.1)
+    for side in (_SIDE, _LARGE_SIDE):
+        offloaded, resident, read = fresh(step_times, where, name, side)
+        yield Row(f"Step time from disk, {side * side // 2} tokens", offloaded, resident, "s", "resident", within=1.1)
+        yield Row("The same, against the floor", offloaded, resident + read, "s", "resident and a bare read")
     offloaded, resident = fresh(diffusers_step_times, where)
     yield Row("diffusers' group offloading from disk", offloaded, resident, "s", "diffusers resident")
 
