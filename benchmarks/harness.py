@@ -68,8 +68,11 @@ def timed(work: Callable[[], object]) -> float:
 
 
 @contextmanager
-def measured() -> Iterator[dict[str, float]]:
-    """Seconds, and the growth in GB of private and of resident memory at their peaks, sampled every 10 ms."""
+def measured(memory: bool = True) -> Iterator[dict[str, float]]:
+    """Seconds, and the growth in GB of private and of resident memory at their peaks, sampled every 10 ms.
+
+    Sampling `memory` takes time from the work, so leave it out against a peer that is only timed.
+    """
     import psutil
 
     process, done, peaks = psutil.Process(), threading.Event(), dict.fromkeys(("private", "resident"), 0.0)
@@ -79,7 +82,7 @@ def measured() -> Iterator[dict[str, float]]:
         return {"private": (info.rss - getattr(info, "shared", 0)) / 1e9, "resident": info.rss / 1e9}
 
     def watch(before: dict[str, float]) -> None:
-        while not done.wait(0.01):
+        while memory and not done.wait(0.01):
             peaks.update({kind: max(peaks[kind], value - before[kind]) for kind, value in now().items()})
 
     watcher, started = threading.Thread(target=watch, args=(now(),)), time.perf_counter()

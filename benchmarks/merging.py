@@ -15,11 +15,11 @@ _FLOOR = "bare product, cast and read"
 
 
 @torch.inference_mode()
-def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
+def ours(folder: str, name: str, fp8: bool, memory: bool = False) -> dict[str, float]:
     host = models.Host(folder)
     warm([*models.shards(folder, name), *Path(folder).glob(f"{name}-lora*")])
     settle(models.FP8_GB if fp8 else 4)
-    with measured() as result:
+    with measured(memory) as result:
         model = host.load(name, with_loras=True)
         model = host.ours.Fp8Optimize.execute(model, storage="ram").args[0] if fp8 else model
         host.ready(model)
@@ -27,12 +27,12 @@ def ours(folder: str, name: str, fp8: bool) -> dict[str, float]:
 
 
 @torch.inference_mode()
-def stock(folder: str, name: str, fp8: bool) -> dict[str, float]:
+def stock(folder: str, name: str, fp8: bool, memory: bool = False) -> dict[str, float]:
     host = models.Host(folder)
     host.stock.comfy.cli_args.args.bf16_unet = not fp8  # on a CPU it would otherwise widen the model to fp32
     warm(list(Path(folder).glob(f"{name}*.safetensors")))
     settle(4)
-    with measured() as result:
+    with measured(memory) as result:
         model = host.stock.UNETLoader().load_unet(f"{name}.safetensors", "fp8_e4m3fn" if fp8 else "default")[0]
         for file, strength in models.loras(name):
             model = host.stock.LoraLoaderModelOnly().load_lora_model_only(model, file, strength)[0]
@@ -54,16 +54,17 @@ def rows(folder: Path) -> Iterator[Row]:
         alone = ", ".join(f"{step} {seconds:.2f}" for step, seconds in parts[-1].items())
         print(f"ours {runs[-1]['seconds']:.2f} s, lean loop {loops[-1]:.2f} s; alone: {alone}")
     print("stock", ", ".join(f"{run['seconds']:.1f} s" for run in stocks))
-    usual, theirs = ({key: median(run[key] for run in route) for key in route[0]} for route in (runs, stocks))
+    usual, theirs = (median(run["seconds"] for run in route) for route in (runs, stocks))
     bare = median(sum(seconds[step] for step in floors.FLOOR) for seconds in parts)
-    needed, peak = median(sum(seconds.values()) for seconds in parts), max(run["private"] for run in runs)
-    yield Row("Three LoRAs to FP8", usual["seconds"], theirs["seconds"], "s", "stock", faster_by=8)
-    yield Row("The same, against the floor", usual["seconds"], bare, "s", _FLOOR, within=1.25)
-    yield Row("The same, against the lean loop", usual["seconds"], median(loops), "s", "lean loop and stock's load")
+    needed = median(sum(seconds.values()) for seconds in parts)
+    yield Row("Three LoRAs to FP8", usual, theirs, "s", "stock", faster_by=8)
+    yield Row("The same, against the floor", usual, bare, "s", _FLOOR, within=1.25)
+    yield Row("The same, against the lean loop", usual, median(loops), "s", "lean loop and stock's load")
     yield Row("Every needed step alone, against the floor", needed, bare, "s", _FLOOR)
     yield Row("The lean loop and stock's load, against the floor", median(loops), bare, "s", _FLOOR)
-    yield Row("Its peak private memory", peak, usual["model"], "GB", "the finished model", within=1.25)
-    yield Row("The same, against stock's", peak, theirs["private"], "GB", "stock")
+    held, held_by_stock = (fresh(route, *where, True, True) for route in (ours, stock))
+    yield Row("Its peak private memory", held["private"], held["model"], "GB", "the finished model", within=1.25)
+    yield Row("The same, against stock's", held["private"], held_by_stock["private"], "GB", "stock")
     pairs = [[fresh(route, *where, False)["seconds"] for route in (ours, stock)] for _ in range(2)]
     plain, by_stock = map(min, zip(*pairs, strict=True))
     yield Row("Three LoRAs without FP8", plain, by_stock, "s", "stock", faster_by=2)

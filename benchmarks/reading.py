@@ -2,15 +2,17 @@
 
 import importlib
 import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import models
 from environment import import_pack
 from harness import Row, evict, fresh, settle, timed, warm
 
-_REPEATS = 3
+_REPEATS = 7
 _READERS = {
     "weightlift": "torch",
     "safetensors": "safetensors.torch",
@@ -48,12 +50,15 @@ def seconds(reader: str, paths: list[str], cold: bool) -> float:
 def rows(folder: Path) -> Iterator[Row]:
     paths = list(map(str, models.shards(folder, models.wan(folder))))
     for cold in (False, True):
-        best: dict[str, float] = {}
+        turns = defaultdict(list)
         for reader in [name for name, module in _READERS.items() if importlib.util.find_spec(module)] * _REPEATS:
             try:
-                best[reader] = min(fresh(seconds, reader, paths, cold), best.get(reader, float("inf")))
+                took = fresh(seconds, reader, paths, cold)
+                turns[reader].append(took)
             except RuntimeError as error:
                 print(f"{reader} does not run here: {str(error).strip().splitlines()[-1]}")
-        print("cold:" if cold else "warm:", ", ".join(f"{reader} {value:.2f} s" for reader, value in best.items()))
-        ours, peer = best.pop("weightlift"), min(best, key=best.__getitem__)
-        yield Row(f"Reading a set into RAM, {'cold' if cold else 'warm'}", ours, best[peer], "s", peer, within=1)
+        for reader, times in turns.items():
+            print(f"{'cold' if cold else 'warm'}, {reader}:", ", ".join(f"{took:.2f} s" for took in times))
+        usual = {reader: median(times) for reader, times in turns.items()}
+        ours, peer = usual.pop("weightlift"), min(usual, key=usual.__getitem__)
+        yield Row(f"Reading a set into RAM, {'cold' if cold else 'warm'}", ours, usual[peer], "s", peer, within=1)
