@@ -16,6 +16,7 @@ from . import pages
 Stamp = tuple[int, int, int]
 
 _STEP_BYTES = 1 << 20
+_PROBES = 8
 
 
 def stamp(path: Path) -> Stamp | None:
@@ -102,6 +103,17 @@ class WeightFile:
                     os.posix_fadvise(stream.fileno(), start, _STEP_BYTES, os.POSIX_FADV_WILLNEED)
                 else:
                     stream.read(_STEP_BYTES)
+
+    def is_cached(self) -> bool:
+        """Whether the page cache holds the file, judged by a few of its bytes. False where the system does not say."""
+        if not hasattr(os, "RWF_NOWAIT"):
+            return False
+        places = range(self.size - 1, 0, -(self.size // _PROBES + 1))
+        with self.open() as stream:
+            try:
+                return all(os.preadv(stream.fileno(), [bytearray(1)], place, os.RWF_NOWAIT) for place in places)
+            except OSError:
+                return False
 
     def mapping(self) -> mmap.mmap | None:
         """The file's copy-on-write mapping, which lives as long as its views. None when plain reads replace it."""

@@ -17,7 +17,7 @@ from ..progress import Meter, Progress
 from . import hub, safe_json
 from .discover import ShardSet, find_set
 from .filters import KeyFilter, Patterns
-from .lazy import LazyTensor, wrap
+from .lazy import FileTensor, LazyTensor, wrap
 from .reading import Contents, read_set
 from .spec import Spec
 
@@ -126,7 +126,9 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     def read_all(self, progress: Progress | None = None) -> dict[str, torch.Tensor]:
         """Every tensor in memory of its own, read by several threads at once."""
         meter, tensors = Meter(progress, self.nbytes), {}
-        pool = ThreadPoolExecutor(_READERS)
+        files = {lazy.file for lazy in self.lazy.values() if isinstance(lazy, FileTensor)}
+        cached = all(file.is_cached() for file in files)  # then readers beyond the cores only slow each other
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS) if cached else _READERS)
         try:
             for name, tensor in zip(self, pool.map(lambda lazy: lazy.read(), self.lazy.values()), strict=True):
                 tensors[name] = tensor

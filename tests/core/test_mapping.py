@@ -1,5 +1,7 @@
 """The lazy checkpoint."""
 
+import errno
+import os
 import re
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
@@ -11,7 +13,7 @@ from safetensors.torch import save_file
 from support import files
 from support.answers import assert_same, refused
 from weightlift import Checkpoint
-from weightlift.loaders.checkpoint import lazy, pages, sweep
+from weightlift.loaders.checkpoint import lazy, mapping, pages, sweep
 from weightlift.loaders.checkpoint.files import WeightFile
 
 TENSORS = {
@@ -160,3 +162,21 @@ def test_a_large_tensor_is_read_whole_into_huge_pages(tmp_path):
     read = Checkpoint(tmp_path / "large.safetensors").read_all()
     assert_same(read, tensors)
     assert any(start <= read["large"][4_000_000].data_ptr() < stop for start, stop in huge_ranges())
+
+
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs reads that do not wait for the disk")
+@pytest.mark.parametrize(("failure", "readers"), [(None, 2), (errno.EAGAIN, 8), (errno.EOPNOTSUPP, 8)])
+def test_only_a_cached_file_is_read_by_one_thread_for_each_core(tmp_path, monkeypatch, failure, readers):
+    save_file(TENSORS, path := tmp_path / "small.safetensors")
+    sizes, pool = [], mapping.ThreadPoolExecutor
+
+    def probe(descriptor, buffers, place, flags):
+        if failure and place < path.stat().st_size / 2:
+            raise OSError(failure, os.strerror(failure))
+        return len(os.pread(descriptor, len(buffers[0]), place))
+
+    monkeypatch.setattr(os, "preadv", probe)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(mapping, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
+    assert_same(Checkpoint(path).read_all(), TENSORS)
+    assert sizes == [readers]
