@@ -37,6 +37,9 @@ class Bank(Codec):
     def fits(self, shape: tuple[int, ...]) -> bool:
         return shape == self.shape
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        return self.expert.has_kernel(shape[1:])
+
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         parts = self.expert.parts(shape[1:]).items()
         stored = {name: self.expert.pack(name, spec.empty("meta")) for name, spec in parts}

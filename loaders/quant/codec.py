@@ -128,6 +128,14 @@ class Codec:
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and 0 not in shape
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        """Whether a GPU's fast matmul takes a weight that fits. ComfyUI would call it anyway, and it would throw."""
+        return True
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        """Whether to choose it for a weight. Without a kernel, stock's loader must be able to multiply exactly."""
+        return self.fits(shape) and (self.has_kernel(shape) or not self.host_ignores_exact_matmul)
+
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         raise NotImplementedError
 

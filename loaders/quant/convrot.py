@@ -49,6 +49,9 @@ class ConvRot(Codec):
     def fits(self, shape: tuple[int, ...]) -> bool:
         return super().fits(shape) and shape[1] % self.group == 0
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        return INT8.has_kernel(shape)
+
     def fallback(self) -> Codec | None:
         return replace(self, group=64) if self.group > 64 else INT8
 

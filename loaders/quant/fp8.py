@@ -14,6 +14,10 @@ class Fp8(Scaled):
     needs_amax = True
     fast_matmul_check = "supports_fp8_compute"
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        """ComfyUI rounds a layer's inputs to its weight's dtype, and torch has no product of two e5m2 matrices."""
+        return self.dtype != torch.float8_e5m2 and not any(length % 16 for length in shape)
+
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         return {DATA: Spec(shape, self.dtype), SCALE: Spec((), torch.float32)}
 

@@ -14,17 +14,19 @@ from .convrot import INT8_CONVROT
 from .grid import packed, stochastic_codes
 from .scaled import finite
 
-_GROUP_SCALE, _ROW_SCALE, _CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
-_SCALED = (DATA, _GROUP_SCALE, _ROW_SCALE)
+_GROUP_SCALE, ROW_SCALE, _CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
+_SCALED = (DATA, _GROUP_SCALE, ROW_SCALE)
 _QUANTIZE = "quantize_w4a8_int8_weight"
 _LARGEST = 127
+_KERNEL_ROTATION = 256
+_KERNEL_COLUMNS = 23040  # a row of inputs must fit an RTX card's 99 KB of shared memory, in fp32 and with 8 KB more
 
 
 @dataclass(frozen=True)
 class Grouped(Codec):
     code_bits: int = 4
     group: int = 16
-    rotation: int = 256
+    rotation: int = _KERNEL_ROTATION
     scale_dtype: torch.dtype = torch.float8_e4m3fn
 
     known_options = ("convrot",)
@@ -61,7 +63,12 @@ class Grouped(Codec):
 
     @property
     def title(self) -> str:
-        return self.name if self.rotation == 256 else f"{self.name} in groups of {self.rotation}"
+        return self.name if self.runs_on_gpu else f"{self.name} in groups of {self.rotation}"
+
+    @property
+    def runs_on_gpu(self) -> bool:
+        """comfy-kitchen's CUDA kernels throw on any other rotation, even to dequantize."""
+        return self.rotation == _KERNEL_ROTATION
 
     def check_available(self) -> None:
         kitchen.function(_QUANTIZE, "codebook_tensor", *self._width)
@@ -72,15 +79,18 @@ class Grouped(Codec):
     def fits(self, shape: tuple[int, ...]) -> bool:
         return super().fits(shape) and not any(shape[1] % size for size in (32, self.group, self.rotation))
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        return shape[1] <= _KERNEL_COLUMNS
+
     def fallback(self) -> Codec | None:
-        return replace(self, rotation=64) if self.rotation > 64 else INT8_CONVROT
+        return INT8_CONVROT
 
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         rows, columns = shape
         specs = {
             DATA: Spec((rows, columns * self.code_bits // 8), self.dtype),
             _GROUP_SCALE: Spec((rows, columns // self.group), self.scale_dtype),
-            _ROW_SCALE: Spec((rows,), torch.float32),
+            ROW_SCALE: Spec((rows,), torch.float32),
             _CODEBOOK: Spec((1 << self.code_bits,), torch.float32),
         }
         return {name: specs[name] for name in self.required}
@@ -107,10 +117,21 @@ class Grouped(Codec):
             out[rows] = made[: len(out[rows])]
         return out
 
+    def decode_to_int8(self, parts: Parts) -> torch.Tensor:
+        """The rotated rows that its kernel multiplies by. With the row scales, they are int8 convrot."""
+        planes, scales = parts[DATA].view(torch.uint8), finite(parts[_GROUP_SCALE])
+        half = scales.shape[1] * self.group // 2
+        codes = _unpacked(planes[:, :half], 4)
+        if self.code_bits == 6:
+            codes |= _unpacked(planes[:, half:], 2) << 4
+        levels = parts[_CODEBOOK][codes.int()] if _CODEBOOK in parts else codes.float() - (1 << self.code_bits - 1)
+        groups: torch.Tensor = levels.unflatten(1, (-1, self.group)).mul_(scales[..., None])
+        return groups.round_().clamp_(-_LARGEST, _LARGEST).flatten(1).to(torch.int8)
+
     def grid(self, parts: Parts) -> Grid:
         factors = (1, 0.92, 0.85, 1.09) if self.code_bits == 4 else (1, 0.92, 1.09)
         return Grid(
-            parts[_ROW_SCALE], self._levels(parts), self.group, self.scale_dtype, factors, self.rotation, _LARGEST
+            parts[ROW_SCALE], self._levels(parts), self.group, self.scale_dtype, factors, self.rotation, _LARGEST
         )
 
     def store(self, indices: torch.Tensor, scales: torch.Tensor, out: Parts) -> None:
@@ -154,7 +175,7 @@ class Grouped(Codec):
 
     def _round_stochastically(self, rotated: torch.Tensor, start: Parts, out: Parts, noise: torch.Tensor) -> None:
         table = self._levels(out)
-        row_scale = torch.maximum(start[_ROW_SCALE], rotated.abs().amax(1) / _LARGEST).clamp_(min=1e-30)
+        row_scale = torch.maximum(start[ROW_SCALE], rotated.abs().amax(1) / _LARGEST).clamp_(min=1e-30)
         groups = rotated.div_(row_scale[:, None]).clamp_(-_LARGEST, _LARGEST).unflatten(1, (-1, self.group))
         needed = torch.maximum(groups.amax(2).ceil_() / table[-1], groups.amin(2).floor_() / table[0])
 
@@ -163,7 +184,12 @@ class Grouped(Codec):
 
         codes, scales = stochastic_codes(groups, start[_GROUP_SCALE], needed, levels_of, noise.view_as(groups))
         self.store(codes.flatten(1), scales, out)
-        out[_ROW_SCALE].copy_(row_scale)
+        out[ROW_SCALE].copy_(row_scale)
+
+
+def _unpacked(plane: torch.Tensor, bits: int) -> torch.Tensor:
+    """The reverse of `packed`."""
+    return torch.stack([(plane >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], 2).flatten(1)
 
 
 @cache

@@ -15,6 +15,9 @@ class Int8(Scaled):
     def host_runs(self, tile: tuple[int, int], data: Spec) -> bool:
         return tile in (data.shape, (1, data.columns))
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        return not any(length % 4 for length in shape)
+
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         return {DATA: Spec(shape, self.dtype), SCALE: Spec((shape[0], 1), torch.float32)}
 

@@ -61,6 +61,9 @@ class Nvfp4(Codec):
     def fits(self, shape: tuple[int, ...]) -> bool:
         return super().fits(shape) and self.padded(shape) == shape and self.smoothed_columns in (0, shape[1])
 
+    def has_kernel(self, shape: tuple[int, ...]) -> bool:
+        return self.padded(shape)[1] % (2 * _GROUP) == 0
+
     def fallback(self) -> Codec | None:
         return E4M3
 

@@ -138,8 +138,9 @@ def test_a_rotated_embedding_is_dequantized_for_a_torch_module():
     [
         ("int8_convrot", 576, "int8_convrot in groups of 64", {"convrot": True, "convrot_groupsize": 64}, 40),
         ("int8_convrot", 40, "int8:", {"format": "int8_tensorwise"}, 40),
-        ("w4a8", 576, "w4a8 in groups of 64", {"format": "asym_w4a8_int8", "convrot_groupsize": 64}, 22),
-        ("w6a8", 576, "w6a8 in groups of 64", {"format": "w6a8_int8", "convrot_groupsize": 64}, 32),
+        ("w4a8", 576, "int8_convrot in groups of 64", {"convrot": True, "convrot_groupsize": 64}, 40),
+        ("w6a8", 576, "int8_convrot in groups of 64", {"convrot": True, "convrot_groupsize": 64}, 40),
+        ("w4a8", 24576, "int8_convrot:", {"convrot": True, "convrot_groupsize": 256}, 40),
         ("w4a8", 40, "int8:", {"format": "int8_tensorwise"}, 40),
         ("nvfp4", 40, "fp8_e4m3fn", {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}, 31),
     ],
@@ -151,6 +152,43 @@ def test_a_width_that_does_not_fit_takes_the_nearest_format(tmp_path, format, co
     assert f"1 layer to {becomes}" in baked.report
     assert kitchen.options_of(stored, NAME).items() >= marked.items()
     assert answers.decibels(kitchen.decoded(stored)[NAME], weights[NAME]) > least
+
+
+@pytest.mark.parametrize("format", ["int8", "int8_convrot"])
+def test_rows_that_the_int8_kernel_throws_on_stay_in_full_precision(format):
+    weights = samples.random_weights({NAME: (18, 256)})
+    answers.assert_same(streamed(weights, format=format), weights)
+
+
+@pytest.mark.parametrize("variant", kitchen.NOT_ON_A_GPU)
+def test_a_rotation_that_no_gpu_takes_is_baked_as_the_same_weight_in_int8(tmp_path, variant):
+    weights, lora = samples.random_weights({NAME: (1000, 576)}), lora_of(0.1, (1000, 576))
+    tensors = kitchen.encoded(weights, variant, [NAME])
+    baked = bake(Recipe(files.save(tmp_path / "old.safetensors", tensors)), tmp_path / "new.safetensors")
+    stored, base = load_file(baked.files[0]), kitchen.decoded(tensors)
+    assert "in groups of 64, which a GPU cannot run: now int8_convrot" in baked.report
+    assert kitchen.options_of(stored, NAME) == {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 64}
+    assert torch.equal(kitchen.decoded(stored)[NAME], base[NAME])
+    merged, expected = streamed(tensors, [lora]), answers.merged(base, (lora, 1.0))[NAME]
+    assert kitchen.options_of(merged, NAME)["format"] == "int8_tensorwise"
+    assert answers.error(kitchen.decoded(merged)[NAME], expected) < 0.015
+    scales = torch.full_like(tensors[f"{NAME}_s_rel"], torch.nan)
+    with refused("nan.safetensors", NAME, "NaN"):
+        streamed(files.save(tmp_path / "nan.safetensors", tensors | {f"{NAME}_s_rel": scales}))
+
+
+def test_a_torch_module_keeps_such_a_rotation_in_4_bits():
+    tensors, model = kitchen.encoded(WEIGHTS, "w4a8, rotated in 64s", [NAME]), toy.empty(**SIZE)
+    load_into(model, Recipe(tensors))
+    assert model.blocks[0].up.weight.nbytes == tensors[NAME].nbytes
+
+
+def test_q_k_and_v_in_such_a_rotation_are_fused_in_int8():
+    parts, name = [f"transformer_blocks.0.attn.to_{x}.weight" for x in "qkv"], "double_blocks.0.img_attn.qkv.weight"
+    apart = kitchen.encoded(diffusers_models.build("flux").state_dict(), "w4a8, rotated in 64s", parts)
+    fused, expected = streamed(apart, layout="comfy"), torch.cat([kitchen.decoded(apart)[part] for part in parts])
+    assert kitchen.options_of(fused, name)["format"] == "int8_tensorwise"
+    assert answers.error(kitchen.decoded(fused)[name], expected) < 0.01
 
 
 @pytest.mark.parametrize("stored", ["int8_convrot", "fp8", "unscaled", "w6a8"])

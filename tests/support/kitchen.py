@@ -28,10 +28,17 @@ VARIANTS = {
     ),
     "w4a8 in groups of 32, with fp32 scales": (
         _GROUPED,
-        {"group_size": 32, "convrot_groupsize": 64, "scale_dtype": torch.float32},
-        {"format": "asym_w4a8_int8", "group_size": 32, "convrot_groupsize": 64},
+        {"group_size": 32, "scale_dtype": torch.float32},
+        {"format": "asym_w4a8_int8", "group_size": 32},
     ),
     "w4a8 without a codebook": (_GROUPED, {"codebook": False}, {"format": "asym_w4a8_int8"}),
+}
+_IN_64S = {"convrot_groupsize": 64}
+# Its plain torch code takes these, and its CUDA kernels do not.
+NOT_ON_A_GPU = {
+    f"{name}, rotated in 64s": (layout, arguments | _IN_64S, options | _IN_64S)
+    for name, (layout, arguments, options) in VARIANTS.items()
+    if layout == _GROUPED
 }
 
 
@@ -45,7 +52,7 @@ def options_of(tensors, name):
 
 def encoded(weights, variant, names):
     """The weights with these quantized."""
-    tensors, (layout, arguments, options) = dict(weights), VARIANTS[variant]
+    tensors, (layout, arguments, options) = dict(weights), (VARIANTS | NOT_ON_A_GPU)[variant]
     for name in names:
         tensors |= layouts.QuantizedTensor.from_float(weights[name].float(), layout, **arguments).state_dict(name)
         tensors[name.removesuffix("weight") + "comfy_quant"] = marker(**options)
@@ -61,11 +68,16 @@ def decoded(tensors):
 
 
 def _decoded(tensors, name):
+    if options_of(tensors, name)["format"].startswith("float8"):
+        return tensors[name].float() * tensors[f"{name}_scale"]
+    return weight_of(tensors, name).dequantize() * tensors.get(name.removesuffix("weight") + "pre_quant_scale", 1)
+
+
+def weight_of(tensors, name, dtype=torch.float32):
+    """A file's layer as the library's quantized tensor."""
     options, data = options_of(tensors, name), tensors[name]
     options |= options.get("params", {})
     format, scale, rotation = options["format"], tensors.get(f"{name}_scale"), options.get("convrot_groupsize", 256)
-    if format.startswith("float8"):
-        return data.float() * scale
     if format == "int8_tensorwise":
         layout, bits, own = _INT8, 8, {"convrot": options.get("convrot", False), "convrot_groupsize": rotation}
     elif format == "nvfp4":
@@ -77,6 +89,5 @@ def _decoded(tensors, name):
         own = {"s_channel": tensors[f"{name}_s_channel"], "codebook": tensors.get(f"{name}_codebook")}
         own |= {"group_size": options.get("group_size", 16), "convrot_groupsize": rotation}
     shape = len(data), data.shape[1] * 8 // bits
-    params = getattr(layouts, layout).Params(scale=scale, orig_dtype=torch.float32, orig_shape=shape, **own)
-    smoothing = tensors.get(name.removesuffix("weight") + "pre_quant_scale", 1)
-    return layouts.QuantizedTensor(data, layout, params).dequantize() * smoothing
+    params = getattr(layouts, layout).Params(scale=scale, orig_dtype=dtype, orig_shape=shape, **own)
+    return layouts.QuantizedTensor(data, layout, params)

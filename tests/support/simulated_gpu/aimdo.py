@@ -7,7 +7,6 @@ import os
 import weakref
 from collections import Counter
 
-import comfy_kitchen
 import numpy as np
 from comfy_aimdo import control, host_buffer, model_mmap, model_vbar, vram_buffer
 from comfy_aimdo import torch as aimdo_torch
@@ -203,5 +202,3 @@ def install():
     aimdo_torch.get_tensor_from_raw_ptr = _tensor_at
     control.init = control.init_devices = answer(True)
     vars(control).update({name: answer(None) for name in vars(control) if name.startswith("set_log_")})
-    for backend in ("cuda", "triton"):  # their kernels need the hardware; comfy-kitchen's own torch code stands in
-        comfy_kitchen.registry.disable(backend)

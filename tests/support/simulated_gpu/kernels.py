@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from . import memory, streams
+from . import matmuls, memory, streams
 from .state import card
 
 _READ_BY_HOST = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "allclose"}
@@ -101,6 +101,8 @@ def _on_cpu(operator):
         writes = _tensors([given.get(key) for key in written])
         if "device" not in given and not all(t.is_cuda for t in [*(t for t in reads if t.ndim), *writes]):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu! ({name})")
+        matmuls.check(name, given)
+        compute = matmuls.block_scaled if any(given.get("swizzle_a", ())) else operator
         stays = (given.get("device") or memory.CUDA).type == "cuda"
         aliases = {}
 
@@ -120,11 +122,11 @@ def _on_cpu(operator):
                     original.data = memory.onto_device(value)
                 return original
             if "empty" in name:
-                value.untyped_storage().fill_(memory.UNWRITTEN)
+                value.untyped_storage().fill_(0 if card.is_rehearsing else memory.UNWRITTEN)
             return memory.onto_device(value)
 
         options = {key: _mapped(lowered, value) for key, value in kwargs.items()}
-        result = _mapped(lifted, operator(*_mapped(lowered, args), **options))
+        result = _mapped(lifted, compute(*_mapped(lowered, args), **options))
         if "empty" not in name:
             card.count(f"kernel.{name}")
             streams.launch(name, reads, [*writes, *_tensors(result)])

@@ -44,8 +44,9 @@ def device_bytes(address, nbytes, owner, accesses, like=None):
 def onto_device(tensor):
     """A fresh CPU tensor's memory as VRAM."""
     storage = tensor.untyped_storage()
-    charge(storage.nbytes())
-    weakref.finalize(storage, refund, storage.nbytes()).atexit = False
+    if not card.is_rehearsing:
+        charge(storage.nbytes())
+        weakref.finalize(storage, refund, storage.nbytes()).atexit = False
     return device_bytes(storage.data_ptr(), storage.nbytes(), storage, {}, tensor)
 
 

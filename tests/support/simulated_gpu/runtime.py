@@ -27,7 +27,10 @@ def answer(value):
 
 def _properties(device=None):
     major, minor = card.capability
-    return SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=card.total)
+    limits = {"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": card.shared_memory}
+    return SimpleNamespace(
+        name=NAME, major=major, minor=minor, total_memory=card.total, multi_processor_count=64, **limits
+    )
 
 
 def _reset_peak(device=None):

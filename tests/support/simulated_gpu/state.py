@@ -2,7 +2,10 @@
 
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+_local = threading.local()
 
 
 @dataclass
@@ -25,9 +28,28 @@ class Card:
     def pinned(self):
         return sum(self.pins.values())
 
+    @property
+    def shared_memory(self):
+        """The most that a kernel's block may ask for."""
+        return 1024 * {(7, 5): 64, (8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99)
+
+    @property
+    def is_rehearsing(self):
+        return getattr(_local, "rehearsing", False)
+
+    @contextmanager
+    def rehearsal(self):
+        """What this thread does meanwhile takes no memory, is on no stream and is not counted."""
+        _local.rehearsing = True
+        try:
+            yield
+        finally:
+            _local.rehearsing = False
+
     def count(self, what, amount=1):
-        with self.lock:
-            self.counts[what] += amount
+        if not self.is_rehearsing:
+            with self.lock:
+                self.counts[what] += amount
 
     def take_counts(self):
         """The counts since the last call."""

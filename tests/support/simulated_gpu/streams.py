@@ -22,6 +22,8 @@ def _join(clock, other):
 
 
 def wait_on_host(clock, cause):
+    if card.is_rehearsing:
+        return
     with card.lock:
         card.count(f"wait.{cause}")
         _join(_seen_by_host, clock)
@@ -94,6 +96,8 @@ def synchronize(device=None, cause="device"):
 
 def launch(name, reads=(), writes=()):
     """Put work on the current stream, and note a race with any access that nothing orders before it."""
+    if card.is_rehearsing:
+        return
     stream = current_stream()
     own = stream.cuda_stream
     with card.lock:
