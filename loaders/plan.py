@@ -3,10 +3,11 @@
 It works from headers, and every refusal that they can show comes from here.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -21,7 +22,8 @@ from .lora.fused_dora import normalise_fused_doras
 from .lora.merge import merge_whole
 from .lora.patch import Patches, WeightPatch, WeightPatches, patched_shape, weight_patches
 from .model.component import Component
-from .model.selection import select_layers
+from .model.runnable import NO_KERNEL
+from .model.selection import is_conversion, select_layers
 from .quant.codec import DATA, INPUT_SMOOTHING, OPTIONS, Codec, Parts, options_tensor
 from .quant.error import percent
 from .quant.weight import QuantizedWeight, has_scales, is_quantized, pieces, runs_fast, stored_codec
@@ -104,9 +106,9 @@ class Step:
         """Whether LoRAs go into a weight that is already on a coarse grid, where nearest rounding erases them."""
         coarse = isinstance(self.source, QuantizedWeight) or not is_wide_float(self.source.spec.dtype)
         stored = stored_codec(self.source)
-        # The levels of a smaller format have nothing to do with the old ones, so nearest rounding has no bias there.
-        smaller = self.codec is not None and self.codec.bits < (stored.bits if stored else 8)
-        return bool(self.patches) and (coarse or bool(stored)) and not smaller and not is_wide_float(self.spec.dtype)
+        # The levels of another format have nothing to do with the old ones, so nearest rounding has no bias there.
+        other = self.codec is not None and is_conversion(self.source, self.codec)
+        return bool(self.patches) and (coarse or bool(stored)) and not other and not is_wide_float(self.spec.dtype)
 
     @property
     def calibrated(self) -> bool:
@@ -119,6 +121,16 @@ class Step:
         return bool(
             self.calibrated and self.moments and self.moments.is_enough and self.codec and self.codec.takes_feedback
         )
+
+    @property
+    def lacks_kernel(self) -> bool:
+        """Whether `fast_matmul` would throw on a GPU, and so is not written."""
+        return self.fast_matmul and self.codec is not None and not self.codec.has_kernel(self.spec.shape)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The result's `comfy_quant`."""
+        return self.codec.options(self.fast_matmul and not self.lacks_kernel) if self.codec else {}
 
     def unquantized(self) -> "Step":
         """The step with the weight left in the format that it is stored in."""
@@ -146,10 +158,10 @@ class Step:
         if self.codec is None:
             return {self.name: parts[DATA]}
         tensors = {self.part_name(leaf): self.codec.pack(leaf, part) for leaf, part in parts.items()}
-        return tensors | {self.part_name(OPTIONS): options_tensor(self.codec.options(self.fast_matmul))}
+        return tensors | {self.part_name(OPTIONS): options_tensor(self.options)}
 
     def identity(self) -> object:
-        options = self.codec.options(self.fast_matmul) if self.codec else None
+        options = self.options or None
         rounding = options, self.max_error > 0, self.moments.digest if self.moments and self.calibrated else None
         return self.name, self.source.identity(), self.patches, self.spec, self.codec, rounding
 
@@ -170,6 +182,13 @@ class Plan:
     @cached_property
     def tasks(self) -> list[Step]:
         return [task for step in self.steps for task in step.tasks()]
+
+    def format_written(self, asked: str | None) -> str | None:
+        """The format that was asked for if any weight has it, and otherwise the one that most were given instead."""
+        if asked is None or any(step.codec and step.codec.name == asked for step in self.steps):
+            return asked
+        given = Counter(step.codec.name for step in self.steps if step.codec and step.action == "quantize")
+        return given.most_common(1)[0][0] if given else None
 
     def within_max_error(self, snr_db: Mapping[str, float]) -> "Plan":
         """The plan without quantizing the layers whose measured error is over their limit."""
@@ -301,12 +320,14 @@ def _check_readable(step: Step) -> None:
 
 def _notes(steps: Sequence[Step], policy: Policy) -> list[str]:
     dequantized = 0 if policy.host_merges else sum(not step.codec and has_scales(step.source) for step in steps)
+    why = "" if policy.dtype else " that cannot be run as they are"
     fused = sum(s.action == "quantize" and s.codec == stored_codec(s.source) != policy.codec for s in steps)
     return _counted(
         (fused, "{} fused from or split into quantized weights: rounded again, in the same format"),
         (sum(bool(step.sidecars) for step in steps), "in {}, LoRAs run as sidecars, at full effect"),
         (sum(step.stochastic for step in steps), "in {}, LoRAs are folded in with unbiased stochastic rounding"),
-        (dequantized, "{} with scales that cannot be run as they are: dequantized, with the scales applied"),
+        (sum(step.lacks_kernel for step in steps if step.action == "quantize"), NO_KERNEL),
+        (dequantized, f"{{}} with scales{why}: dequantized, with the scales applied"),
     )
 
 

@@ -73,7 +73,7 @@ class ApplyLoraStack(io.ComfyNode):
         contract.check_host("Apply LoRA Stack")
         from ..loaders.lora.stack import Lora, match_stack
         from .host import layers, settings, targets
-        from .host.save import LORA_DIGESTS, LORAS
+        from .host.source import note_loras
         from .host.stack import apply_patches, apply_rows
 
         report, stacked = Report(), read_stack(lora_stack)
@@ -101,10 +101,9 @@ class ApplyLoraStack(io.ComfyNode):
         if text_target is not None:
             clip = clip.clone()
             clip_lines = apply_patches(clip.patcher, stack.text, "", mode)
-            clip.patcher.set_attachments(LORAS, (*clip.patcher.attachments.get(LORAS, ()), *stack.record()))
+            note_loras(clip.patcher, stack, is_clip=True)
             lines += [f"CLIP: {line}" for line in clip_lines]
-        model.set_attachments(LORAS, (*model.attachments.get(LORAS, ()), *stack.record()))
-        model.set_attachments(LORA_DIGESTS, model.attachments.get(LORA_DIGESTS, {}) | stack.digests())
+        note_loras(model, stack, is_clip=False)
         folders.watch(
             model, [path for found, row in zip(sets, rows, strict=True) if row in stacked for path in found.watched]
         )

@@ -34,7 +34,7 @@ class SaveCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration: Any, filename_prefix: str = _PREFIX) -> io.NodeOutput:
-        report, stem = Report(), folders.output_stem(filename_prefix)
+        report, stem = Report(), folders.output_stem(filename_prefix, folders.CALIBRATIONS)
         path = calibration.save(stem.with_name(f"{stem.name}.safetensors"))
         _WRITTEN.note(cls, [path])
         return report.output(lines=[calibration.summary(), folders.whereabouts(path, folders.CALIBRATIONS)])

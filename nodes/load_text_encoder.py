@@ -82,6 +82,6 @@ class LoadShardedTextEncoder(io.ComfyNode):
             folders.resolve(name, folders.ENCODERS) for name in (encoder, *_chosen(encoder_2, encoder_3, encoder_4))
         ]
         sets = [Checkpoint(find_set(path), mmap=session.use_mmap()) for path in paths]
-        clip = encoders.load_clip(sets, type, session.progress_bar())
         lines = [f"{s.label}: {text.count(len(s.files), 'file')}, {text.size(s.nbytes)}" for s in sets]
+        clip = encoders.load_clip(sets, type, session.progress_bar(), lines)
         return report.output(clip, lines=[*lines, *(note for checkpoint in sets for note in checkpoint.notes)])

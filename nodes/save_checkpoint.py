@@ -1,6 +1,7 @@
 """Save Sharded Checkpoint."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,8 @@ class SaveCheckpoint(io.ComfyNode):
 
         paths: list[Path] = []
 
-        def destination(prefix: str) -> Destination:
-            stem = folders.output_stem(prefix)
+        def destination(prefix: str, kinds: Sequence[str]) -> Destination:
+            stem = folders.output_stem(prefix, kinds)
             path = stem.with_name(f"{stem.name}.safetensors") if split == _SINGLE else stem
             paths.append(path)
             return Destination(path, int(max_shard_gb * 1e9) if split == _BY_SIZE else None, split == _BY_BLOCK)
@@ -82,11 +83,13 @@ class SaveCheckpoint(io.ComfyNode):
         if model is None and clip is None:
             raise WeightliftError("Save Sharded Checkpoint has nothing to write. Connect a model, a clip or both.")
         report = Report()
-        lines = [] if model is None else save_model(model, destination(filename_prefix))
+        lines = (
+            [] if model is None else save_model(model, destination(filename_prefix, folders.MODELS), clip is not None)
+        )
         lines += [folders.whereabouts(path, folders.MODELS) for path in paths]
         if clip is not None:  # ComfyUI lists text encoders from the output's clip folder
             prefix = re.sub(r"^diffusion_models(?=[/\\])", "clip", filename_prefix)
-            lines += save_clip(clip, lambda encoder: destination(f"{prefix}_{encoder}"))
+            lines += save_clip(clip, lambda encoder: destination(f"{prefix}_{encoder}", folders.ENCODERS))
             lines += [folders.whereabouts(path, folders.ENCODERS) for path in paths[model is not None :]]
         files = (file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))
         _WRITTEN.note(cls, files)

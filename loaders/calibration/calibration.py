@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoint import lazy, safe_json
+from ..checkpoint import lazy, limits, safe_json
 from ..checkpoint.mapping import Checkpoint
 from ..checkpoint.output import Output
 from ..checkpoint.spec import Spec
@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 PROBE_VALUES = 256
 FILL_IT = "Run the model inside `with calibrate(model)`, and use the calibration after that block."
 _KEY = "weightlift_calibration"
+_ANEW = "Copy it anew, or calibrate again."
+_MOST_BLANK = 0.25  # a few layers really get zeros, such as those for a prompt that is empty
 _RELATED = 0.5  # the cosine between a weight and its fine-tuned or quantized self is near 1, and otherwise near 0
 
 
@@ -146,11 +148,16 @@ class Calibration:
         try:
             records = [_record(file, number, *counts) for number, counts in enumerate(header["records"])]
             layers = {name: Layer(int(rows), records[number]) for name, (rows, number) in header["layers"].items()}
+            if not all(layer.rows > 0 and len(name) <= limits.NAME_LENGTH for name, layer in layers.items()):
+                raise ValueError
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError):
-            raise WeightliftError(f"{file.label}: its header does not fit its tensors. Calibrate again.") from None
+            raise WeightliftError(f"{file.label} is damaged: its header does not fit its tensors. {_ANEW}") from None
         probes = {name: file[f"probes.{name}"].float().flatten().clone() for name in layers if f"probes.{name}" in file}
         loaded = cls(layers, probes, file.label)
         loaded.check_finite()
+        blank = sum(record.nbytes for record in records if record.is_blank)
+        if any(record.contradicts_itself for record in records) or blank > _MOST_BLANK * loaded.nbytes:
+            raise WeightliftError(f"{file.label} is damaged: a part of it is zeros. {_ANEW}")
         return loaded
 
 
@@ -158,7 +165,9 @@ def _record(file: Checkpoint, number: int, count: Any, aside: Any) -> Moments:
     blocks, sketch = (file.lazy[f"records.{number}.{part}"] for part in ("blocks", "sketch"))
     columns, width = blocks.spec.shape
     is_block = width == columns or (NARROWEST <= width < columns and width & width - 1 == 0)
-    if not is_block or blocks.spec.dtype != torch.float32 or sketch.spec != Spec((SKETCH_ROWS, columns), torch.float32):
+    if not (is_block and columns and min(int(count), int(aside)) >= 0):
+        raise ValueError
+    if blocks.spec.dtype != torch.float32 or sketch.spec != Spec((SKETCH_ROWS, columns), torch.float32):
         raise ValueError
     return Moments(blocks.load(writable=False), sketch.load(writable=False), int(count), int(aside))
 

@@ -41,7 +41,7 @@ def match_calibration(calibration: Calibration, model: Component) -> dict[str, M
         raise WeightliftError(
             f"{calibration.label} is for another model, with these shapes and other weights. {_REMEDY}"
         )
-    return found
+    return {name: moments for name, moments in found.items() if not moments.is_blank}
 
 
 def probe_of(model: Component, module: str, row: int = 0) -> torch.Tensor | None:

@@ -13,6 +13,7 @@ from ..checkpoint.spec import as_buffer
 SKETCH_ROWS = 64
 NARROWEST = 16
 _FEWEST, _FEWEST_ASIDE = 100, 6
+_TELLING_ROWS = 16  # a sum with random signs may be zero by chance, but not this many
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,22 @@ class Moments:
             extremes += torch.aminmax(tensor)
             lazy.release(tensor)
         return all(map(math.isfinite, extremes))
+
+    @cached_property
+    def is_blank(self) -> bool:
+        """Whether the inputs kept aside are zeros, on which any rounding would seem exact."""
+        return self.aside > 0 and not bool(self.sketch[-_TELLING_ROWS:].any())
+
+    @property
+    def contradicts_itself(self) -> bool:
+        """Whether one of its two parts has inputs where the other has zeros, as in a file that was not all written."""
+        channels = torch.arange(self.columns)
+        seen = self.blocks[channels, channels % self.width] > 0
+        if self.is_blank:
+            return self.aside >= _FEWEST_ASIDE and bool(seen.any())
+        # A channel that is mostly zero may show only in the few inputs kept aside, but not a long run of channels.
+        unseen = (self.sketch.any(0) & ~seen)[-max(self.columns // 4, NARROWEST) :]
+        return self.count >= _FEWEST and bool(unseen.all())
 
     @cached_property
     def digest(self) -> str:

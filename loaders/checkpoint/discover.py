@@ -14,6 +14,7 @@ from .listing import Listing, Stamps, listing_of
 
 PIPELINE_FILES = ("model_index.json", "modular_model_index.json")
 SCHEDULER_JSON = "scheduler/scheduler_config.json"
+MODELOPT_JSON = "hf_quant_config.json"
 SECOND_FOLDERS = tuple(family.second_folder.name for family in FAMILIES if family.second_folder)
 TOKENIZER_JSON = "tokenizer/tokenizer.json"
 DENOISERS = ("transformer", "transformer_2", "unet")
@@ -68,6 +69,12 @@ class ShardSet:
         return text.printable("/".join([*inside, _folder_name(folder), *([name] if single or "." in name else [])]))
 
     @property
+    def name(self) -> str:
+        """Its files' own name, with no folder's."""
+        is_set = self.group.numbered or (self.group.index and len(self.group.files) > 1)
+        return text.printable(Path(self.group.name if is_set else self.group.files[0]).name)
+
+    @property
     def pipeline(self) -> Path | None:
         """The diffusers pipeline folder that this set is a part of."""
         parent = self.folder.absolute().parent
@@ -87,6 +94,11 @@ class ShardSet:
         paths = (self.folder / f"{stem}_map{suffix}" for stem in stems for suffix in (".pt", ".safetensors"))
         return next((path for path in paths if path.name not in self.group.files and os.path.isfile(path)), None)
 
+    @property
+    def modelopt_config(self) -> Path | None:
+        paths = (folder / MODELOPT_JSON for folder in (self.folder, self.pipeline) if folder)
+        return next(filter(os.path.isfile, paths), None)
+
     def companion(self, name: str) -> Path | None:
         """A config beside the files, unless it may as well be another checkpoint's."""
         path = self.folder / name
@@ -97,7 +109,7 @@ class ShardSet:
     def watched(self) -> list[Path]:
         """Every file whose change would change what loads."""
         configs = [self.companion(name) for name in ("config.json", "adapter_config.json")]
-        others = [*configs, self.scales_file, self.beside(SCHEDULER_JSON)]
+        others = [*configs, self.scales_file, self.modelopt_config, self.beside(SCHEDULER_JSON)]
         parts = [path for part in map(self.beside, SECOND_FOLDERS) if part and part.is_dir() for path in part.iterdir()]
         return [
             *self.files,

@@ -18,7 +18,9 @@ from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from ..common import WeightliftError
+from . import safe_json
 from .grouping import is_weights
+from .header import read_header
 from .hub_errors import TIMEOUT_SECONDS, is_hub_error, patiently
 from .writer import check_space, writing
 
@@ -55,9 +57,23 @@ class HubFile:
     def path(self) -> Path:
         return cache_folder(self.repo_id) / "snapshots" / self.commit / self.name
 
+    def is_whole(self, path: Path) -> bool:
+        """Whether a copy in the cache has this file's size, where that is known, and a header or JSON that reads."""
+        if not path.is_file() or self.size not in (None, path.stat().st_size):
+            return False
+        try:
+            if is_weights(self.name):
+                with path.open("rb") as stream:
+                    read_header(stream, path.stat().st_size, self.name)
+            elif self.size is None:
+                safe_json.read_object(path)
+        except WeightliftError:
+            return False
+        return True
+
     def described(self, tick: Callable[[], None]) -> "HubFile":
         """The same file with its size, and its digest unless it is in the cache. A mirror's listing may lack both."""
-        if self.path.is_file():
+        if self.is_whole(self.path):
             return replace(self, size=self.path.stat().st_size)
         if self.size is not None and self.digest:
             return self
@@ -69,12 +85,16 @@ class HubFile:
 
 def download(file: HubFile, count: Count) -> Path:
     """The path of a `described` file in the cache."""
-    if file.path.is_file():
+    if file.is_whole(file.path):
         return file.path
     repository, size = cache_folder(file.repo_id), file.size or 0
     tag = file.digest if _TAG.fullmatch(file.digest or "") else hashlib.sha256(file.url.encode()).hexdigest()[:32]
     blob, partial = repository / "blobs" / str(tag), repository / "blobs" / f"{tag}.weightlift.incomplete"
     with _locked(repository.parent / ".locks" / repository.name / f"{tag}.lock", lambda: count(0)):
+        for path in (file.path, blob):
+            if path.is_file() and not file.is_whole(path) and not _is_intact(file, path, lambda: count(0)):
+                with writing(repository, _ELSEWHERE):
+                    path.unlink()
         if not (blob.is_file() or file.path.is_file()):
             with writing(repository, _ELSEWHERE):
                 blob.parent.mkdir(parents=True, exist_ok=True)

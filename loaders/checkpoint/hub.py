@@ -14,6 +14,7 @@ from ..common import Meter, Progress, WeightliftError, text
 from .discover import (
     COMPANIONS,
     DENOISERS,
+    MODELOPT_JSON,
     PIPELINE_FILES,
     SCHEDULER_JSON,
     SECOND_FOLDERS,
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .download import HubFile
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = ("config.json", "adapter_config.json", MODELOPT_JSON)
 _COMMIT = re.compile("[0-9a-f]{40}")
 _MAIN = "main"
 

@@ -4,7 +4,7 @@ import copy
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         return self.shard_set.label if self.shard_set else "the state dict"
 
     @property
+    def name(self) -> str:
+        """As `label`, but fit for a file that is shared: it names no folder."""
+        return self.shard_set.name if self.shard_set else self.label
+
+    @property
     def files(self) -> list[Path]:
         return [file.path for file in self._contents.files]
 
@@ -105,6 +110,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     @property
     def lazy(self) -> Mapping[str, LazyTensor]:
         return self._contents.tensors
+
+    @property
+    def stored_names(self) -> Collection[str]:
+        """Those of all the tensors in its files, whatever a filter has left."""
+        return self._contents.stored_names or self._contents.tensors
 
     def spec(self, name: str) -> Spec:
         """A tensor's `shape` and `dtype`, without reading it."""

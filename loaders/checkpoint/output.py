@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from ..families.blocks import block_of
 from .grouping import REST_FILE, SAFETENSORS
 from .leftovers import claimed
 from .spec import Spec
-from .temporaries import INDEX, REPLACED, SET_FILE, recover, temporary
+from .temporaries import CONFIG, DIFFUSERS_STEM, INDEX_ENDING, REPLACED, SET_FILE, STEM, recover, temporary
 from .writer import FileLayout, check_space, writing
 
 _RENAMING = "00000000"  # the token that writers to one folder take in turn
@@ -33,7 +34,8 @@ def parse_size(size: str | int) -> int:
 class Output:
     """The files of one checkpoint. `begin`, `write` every tensor, then `commit`; or `discard`.
 
-    `token` makes the temporary names, and is the same in all processes that write together.
+    `token` makes the temporary names, and is the same in all processes that write together. A set with a `config`
+    gets that as its config.json, and the names that its library looks for.
     """
 
     def __init__(
@@ -44,20 +46,24 @@ class Output:
         token: str,
         max_shard_size: str | int | None = None,
         per_block: bool = False,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         if per_block and max_shard_size is not None:
             raise WeightliftError(f"{path}: a set is split by size or by block, not both. Choose one.")
         self.path = path
         self.is_set = per_block or max_shard_size is not None
         self.folder = path if self.is_set else path.parent
+        stem = DIFFUSERS_STEM if config and "_class_name" in config else STEM
         if per_block:
             groups = _by_block(specs, path)
         elif max_shard_size is not None:
-            groups = _by_size(specs, parse_size(max_shard_size))
+            groups = _by_size(specs, parse_size(max_shard_size), stem)
         else:
             groups = {path.name: list(specs)}
         self.layouts = {file: FileLayout({n: specs[n] for n in names}, metadata) for file, names in groups.items()}
         self._file_of = {name: file for file, names in groups.items() for name in names}
+        index = {"metadata": {"total_size": sum(spec.nbytes for spec in specs.values())}, "weight_map": self._file_of}
+        self._json = {stem + INDEX_ENDING: index, **({CONFIG: config} if config else {})} if self.is_set else {}
         self._token = token
         self._made: list[Path] = []
         self._claim = ExitStack()
@@ -86,7 +92,7 @@ class Output:
 
     @property
     def _names(self) -> list[str]:
-        return [INDEX, *self.layouts] if self.is_set else list(self.layouts)
+        return [*self._json, *self.layouts]
 
     def check_shared(self) -> None:
         if not all(self._temporary(name).exists() for name in self.layouts):
@@ -102,10 +108,8 @@ class Output:
         with writing(self.path):
             for name, layout in self.layouts.items():
                 layout.seal(self._temporary(name))
-            if self.is_set:
-                total = sum(spec.nbytes for layout in self.layouts.values() for spec in layout.specs.values())
-                index = {"metadata": {"total_size": total}, "weight_map": self._file_of}
-                self._temporary(INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+            for name, content in self._json.items():
+                self._temporary(name).write_text(json.dumps(content, indent=1), encoding="utf-8")
             with claimed(self.folder, _RENAMING):
                 recover(self.folder)
                 self._check_target((), overwrite)
@@ -132,11 +136,9 @@ class Output:
     def _existing(self) -> list[Path]:
         if not self.is_set:
             return [self.path] if os.path.lexists(self.path) else []
-        return (
-            [self.path / name for name in os.listdir(self.path) if SET_FILE.fullmatch(name)]
-            if self.path.is_dir()
-            else []
-        )
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        has_config = CONFIG in self._json or DIFFUSERS_STEM + INDEX_ENDING in names
+        return [self.path / name for name in names if SET_FILE.fullmatch(name) or (has_config and name == CONFIG)]
 
     def _check_target(self, inputs: Iterable[Path], overwrite: bool) -> None:
         if self.path.is_file() if self.is_set else self.path.is_dir():
@@ -171,7 +173,7 @@ def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
         raise
 
 
-def _by_size(specs: Mapping[str, Spec], limit: int) -> dict[str, list[str]]:
+def _by_size(specs: Mapping[str, Spec], limit: int, stem: str) -> dict[str, list[str]]:
     shards: list[list[str]] = []
     used = 0
     for name, spec in specs.items():
@@ -180,7 +182,7 @@ def _by_size(specs: Mapping[str, Spec], limit: int) -> dict[str, list[str]]:
             used = 0
         shards[-1].append(name)
         used += spec.nbytes
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
+    return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
 
 
 def _by_block(specs: Mapping[str, Spec], path: Path) -> dict[str, list[str]]:

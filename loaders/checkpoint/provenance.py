@@ -11,20 +11,25 @@ _KEY = "weightlift"
 _HELD = "weightlift_loras"
 SAMPLING = "weightlift_sampling"
 """In a folder, the names of the markers that a single file would have as tensors."""
-_CARRIED = ("config", "license", "modelspec.", "model_version", SAMPLING)
+_NEEDED = ("config", "model_version", SAMPLING)
+_CARRIED = (*_NEEDED, "license", "modelspec.")
+_NAMES_FILES = ("source", "loras")
 
 
 def header_metadata(
-    recipe: Mapping[str, Any], source: Mapping[str, str], loras: Mapping[str, str] | None = None
+    recipe: Mapping[str, Any], source: Mapping[str, str], loras: Mapping[str, str] | None = None, private: bool = False
 ) -> dict[str, str]:
     """The recipe under its format version, and what of the source's metadata still holds for the result.
 
-    `loras` are the names of those that are merged in, by their digests.
+    `loras` are the names of those that are merged in, by their digests. A `private` header has only what loaders need.
     """
-    carried = {key: value for key, value in source.items() if key.startswith(_CARRIED) and "hash" not in key}
-    if held := held_loras(source, "The source") | dict(loras or {}):
-        carried[_HELD] = json.dumps(held)
-    return {"format": "pt", **carried, _KEY: json.dumps({"format_version": FORMAT_VERSION, **recipe})}
+    kept = _NEEDED if private else _CARRIED
+    carried = {key: value for key, value in source.items() if key.startswith(kept) and "hash" not in key}
+    held = held_loras(source, "The source") | dict(loras or {})
+    if held and not private:  # a header that an earlier release wrote may name folders
+        carried[_HELD] = json.dumps({key.rpartition("/")[2]: name.rpartition("/")[2] for key, name in held.items()})
+    own = {key: value for key, value in recipe.items() if not (private and key in _NAMES_FILES)}
+    return {"format": "pt", **carried, _KEY: json.dumps({"format_version": FORMAT_VERSION, **own})}
 
 
 def recorded_recipe(metadata: Mapping[str, str], label: str) -> dict[str, Any] | None:

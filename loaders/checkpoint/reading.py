@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Contents:
     metadata: dict[str, str] = field(default_factory=dict)
     files: list[WeightFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    stored_names: Collection[str] = ()
 
 
 def read_set(found: ShardSet, mmap: bool) -> Contents:
@@ -56,6 +58,7 @@ def read_set(found: ShardSet, mmap: bool) -> Contents:
     if not holders:
         raise WeightliftError(f"{label} holds no tensors. Pick the file with the model's weights.")
     contents.tensors = {key: _decide(key, held, found) for key, held in holders.items()}
+    contents.stored_names = list(holders)
     if twice := [key for key, held in holders.items() if len(held) > 1]:
         contents.notes.append(f"in two shards, and taken from the one that the index names: {text.some(twice)}")
     if group.index:

@@ -24,7 +24,7 @@ from ..checkpoint.stamps import sample_of, stamp
 from ..checkpoint.writer import FileLayout, check_space, free_space, writing
 from ..common import WeightliftError, text
 
-_VERSION = 5  # part of every key; raise it when the pass would give other bytes
+_VERSION = 6  # part of every key; raise it when the pass would give other bytes
 _DEFAULT_GB = 64.0
 _ELSEWHERE = "set WEIGHTLIFT_CACHE_DIR to another folder, or keep the result in RAM"
 _REMEDY = "Free some space, set WEIGHTLIFT_CACHE_DIR to a larger disk, or keep the result in RAM."

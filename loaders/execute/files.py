@@ -3,10 +3,11 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..checkpoint.output import Output
 from ..checkpoint.spec import Spec
@@ -28,6 +29,8 @@ class Destination:
     overwrite: bool = False
     inputs: Sequence[Path] = ()
     """Files that must not be replaced."""
+    config: Mapping[str, Any] | None = None
+    """For a folder's config.json."""
 
     @classmethod
     def of(
@@ -42,15 +45,18 @@ class Destination:
 def write_plan(
     plan: Plan,
     destination: Destination,
-    metadata: Mapping[str, str],
+    header: Callable[[Plan], Mapping[str, str]],
     executor: Executor,
     progress: Progress | None,
     world: World | None = None,
 ) -> tuple[list[Path], list[str]]:
-    """Execute a plan into files, and return them with the lines of a report."""
+    """Execute a plan into files, and return them with the lines of a report.
+
+    `header` gives their metadata for the plan as its limits have left it.
+    """
     world = world or World(None, alone=True)
-    plan, errors = executor.measured(plan, progress, world, len(json.dumps(dict(metadata)))), Errors()
-    with opened(destination, output_specs(plan.tasks), metadata, world) as output, world.together():
+    plan, errors = executor.measured(plan, progress, world, len(json.dumps(dict(header(plan))))), Errors()
+    with opened(destination, output_specs(plan.tasks), header(plan), world) as output, world.together():
         output.check_shared()
         for result in executor.run(world.share(plan.tasks), progress):
             errors.update(result.errors)
@@ -68,7 +74,8 @@ def opened(
     """An output that the first rank begins, and commits if the body succeeds on all."""
     world.check_same(key_of(list(specs.items())), str(destination.path))
     token = world.exchange(uuid.uuid4().hex[:8])[0]
-    output = Output(destination.path, specs, metadata, token, destination.max_shard_size, destination.per_block)
+    split = destination.max_shard_size, destination.per_block
+    output = Output(destination.path, specs, metadata, token, *split, destination.config)
     try:
         with world.together():
             if world.rank == 0:

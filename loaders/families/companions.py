@@ -6,6 +6,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 _Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
 _T5_XXL_WIDTH = 4096
+_UNQUANTIZED = {
+    **{f"{prefix}encoder.layers.0.mlp.fc1.weight": "a CLIP" for prefix in ("", "text_model.", "vision_model.")},
+    "transformer.resblocks.0.ln_1.weight": "a CLIP",
+    "model.encoder.layers.0.mixer.Wqkv.weight": "a Jina CLIP",
+    "model.encoder.layers.0.pre_self_attn_layernorm.weight": "a T5Gemma",
+    "bert.encoder.layer.0.attention.self.query.weight": "a BERT",
+}
+_FIRST_LAYERS = (
+    *_UNQUANTIZED,
+    "encoder.block.0.layer.0.SelfAttention.k.weight",
+    *(f"{prefix}layers.0.input_layernorm.weight" for prefix in ("", "model.", "model.language_model.")),
+)
 _WAN_SHARED: tuple[_Rule, ...] = (
     (r"(?<=\d\.)norm1\.", "residual.0."),
     (r"(?<=\d\.)conv1\.", "residual.2."),
@@ -85,7 +97,20 @@ def _renamed(names: Collection[str], rules: Sequence[_Rule]) -> dict[str, str]:
     return renamed
 
 
-def is_small_text_encoder(shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Whether it is a CLIP, or a T5 below XXL. ComfyUI's own loader takes quantized data in those for the weights."""
-    is_clip = any(f"{prefix}encoder.layers.0.mlp.fc1.weight" in shapes for prefix in ("text_model.", ""))
-    return is_clip or shapes.get("encoder.final_layer_norm.weight", (_T5_XXL_WIDTH,))[0] != _T5_XXL_WIDTH
+def unquantized_encoder(shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, str] | None:
+    """If ComfyUI builds this encoder from plain layers whatever its file says: its kind, and its names' prefix."""
+    if shapes.get("encoder.final_layer_norm.weight", (_T5_XXL_WIDTH,))[0] != _T5_XXL_WIDTH:
+        return "a T5 below XXL", "encoder."
+    return next(((kind, "") for name, kind in _UNQUANTIZED.items() if name in shapes), None)
+
+
+def needs_sentencepiece(names: Collection[str]) -> bool:
+    """Whether ComfyUI wants its tokenizer in the file. It has T5's, and takes a T5 that brings one for a UMT5."""
+    is_t5, is_umt5 = (
+        f"encoder.block.{n}.layer.0.SelfAttention.relative_attention_bias.weight" in names for n in (0, 1)
+    )
+    return is_umt5 or not is_t5
+
+
+def is_text_encoder(names: Collection[str]) -> bool:
+    return any(name in names for name in _FIRST_LAYERS)

@@ -19,6 +19,7 @@ SDXL = Family(
         not has_columns(shapes, "label_emb.0.0.weight", 2560, 2816) and "label_emb.0.0.weight" in shapes
     ),
     clip_type="stable_diffusion",
+    is_unet=True,
     markers=(("input_blocks.0.0", "label_emb.0.0"), ("down_blocks.0.resnets.0.conv1", "add_embedding.linear_1")),
     lora_marker=r"^(input|output|middle)_block|^(down|up|mid)_block.*transformer_blocks_[1-9]",
 )
@@ -27,6 +28,7 @@ SD_1 = Family(
     "SD 1.5",
     is_relative=lambda shapes: has_columns(shapes, "attn2.to_k.weight", 1024),  # SD 2
     clip_type="stable_diffusion",
+    is_unet=True,
     markers=(("input_blocks.0.0", "time_embed.0"), ("down_blocks.0.resnets.0.conv1", "time_embedding.linear_1")),
     lora_marker=r"^(down|up|mid)_block",
 )

@@ -8,7 +8,7 @@ from .table import Family, Layout, split_leaf
 # For layers that no table knows. Errors in these shift or scale every token at once, and most of them are small.
 _USUALLY_PRECISE = re.compile(
     r"(?:^|[._])(?:norm[0-9]*|ln|mod|modulation|adaln|emb|embed|embedder|embeddings?|time|relative|router)(?:[._]|$)"
-    r"|^txt_in\.|token_refiner\.|llm_adapter\.",
+    r"|^txt_in\.|token_refiner\.|llm_adapter\.|\.(?:moe|ff_i)\.gate\.",
     re.I,
 )
 _MEASURED = re.compile(

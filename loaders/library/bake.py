@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,19 +14,16 @@ from ..common import Progress, WeightliftError
 from ..execute.executor import Executor
 from ..execute.files import Destination, write_plan
 from ..execute.world import Ranks, World
-from ..families.companions import is_small_text_encoder
 from ..families.names import has_inner_module
-from ..model.for_comfy import for_bake, is_renamed_by_comfy
+from ..lora.stack import Stack
+from ..model.for_comfy import for_bake
+from ..model.for_diffusers import config_for
+from ..model.single_file import for_stock, stock_names
+from ..model.stored import StoredComponent
+from ..plan import Plan
+from ..quant.unmarked import assumed_packing, check_not_assumed
+from ..quant.weight import has_scales
 from .recipe import Recipe, as_recipe
-
-_SMALL_ENCODER = (
-    "ComfyUI's Load CLIP misreads this text encoder when it is quantized, without an error: "
-    "use Load Sharded Text Encoder, or bake it with no format"
-)
-_RENAMED = (
-    "ComfyUI's own loader misreads or refuses a quantized model in diffusers' names: "
-    "use Load Sharded Checkpoint, or bake one that has ComfyUI's names"
-)
 
 
 @dataclass(frozen=True)
@@ -59,22 +57,42 @@ def bake(
             model = recipe.open(unwrap=True)
         model.check_is_model()
         model.check_complete(recipe.keys)
+        check_not_assumed(assumed_packing(model.tensors), model.label)
         model = for_bake(model, recipe.layout, is_set, recipe.keys, recipe.mmap)
         model = model.with_stored_prefix() if is_set and not recipe.layout else model
         stack = recipe.stack(model)
-        settings = {name: HeldTensor(value, "A LoRA") for name, value in stack.settings.items()}
-        plan = recipe.plan_model(replace(model, tensors={**model.tensors, **settings}), stack)
-        plan = recipe.with_others(plan, model, model.prefix if model.others else model.kept_prefix)
+        plan, prefix = _plan_model(recipe, model, stack, is_set), model.prefix if model.others else model.kept_prefix
+        if is_set and recipe.layout == "diffusers":
+            plan, config = _with_config(plan, model)
+            destination, prefix = replace(destination, config=config), "" if config else prefix
+        plan = recipe.with_others(plan, model, stack, prefix)
         if not plan.steps:
             raise WeightliftError(f"{model.label}: include and exclude leave no tensor to write. Change them.")
     inputs = [*model.files, *(path for seen in stack.coverage for path in seen.file.paths)]
     inputs += [Path(recipe.calibration)] if isinstance(recipe.calibration, (str, os.PathLike)) else []
     destination = replace(destination, inputs=inputs)
-    metadata = header_metadata(recipe.record(model, stack), model.metadata, stack.digests())
-    files, lines = write_plan(plan, destination, metadata, Executor(device or world.compute_device), progress, world)
-    if any(step.codec for step in plan.steps):
-        if is_small_text_encoder(model.shapes):
-            lines.insert(-1, _SMALL_ENCODER)
-        if not is_set and is_renamed_by_comfy(model):
-            lines.insert(-1, _RENAMED)
+
+    def header(made: Plan) -> dict[str, str]:
+        return header_metadata(recipe.record(model, stack, made), model.metadata, stack.digests())
+
+    files, lines = write_plan(plan, destination, header, Executor(device or world.compute_device), progress, world)
     return Baked(files, "\n".join(lines))
+
+
+def _plan_model(recipe: Recipe, model: StoredComponent, stack: Stack, is_set: bool) -> Plan:
+    """Only this pack reads a folder. A single file is for ComfyUI's own loaders too."""
+    names = {} if is_set and not recipe.layout else stock_names(model, recipe.layout, bool(recipe.format))
+    model = model if is_set else for_stock(model, names)
+    misread = (name for name in model.never_quantized if has_scales(model.tensors[name]))
+    dtypes = {name: recipe.dtype or model.tensors[name].spec.dtype for name in misread}
+    settings = {name: HeldTensor(value, "A LoRA") for name, value in stack.settings.items()}
+    made = recipe.plan_model(replace(model, tensors={**model.tensors, **settings}), stack, dtypes)
+    return replace(made, steps=[replace(step, name=names.get(step.name, step.name)) for step in made.steps])
+
+
+def _with_config(made: Plan, model: StoredComponent) -> tuple[Plan, dict[str, Any] | None]:
+    """A quantized folder gets no config, so that diffusers refuses it: it would leave out the scales."""
+    quantized = any(step.codec for step in made.steps)
+    config = None if quantized else config_for(model, {step.name: step.spec.shape for step in made.steps})
+    why = "it is quantized" if quantized else "no config of diffusers' is known for this model"
+    return replace(made, notes=[*made.notes, *([] if config else [f"from_pretrained will not load it: {why}"])]), config

@@ -12,7 +12,8 @@ from ..common import text
 from ..lora.stack import Lora, match_stack
 from ..model.pipeline import lacks_second_folder, with_second_folder
 from ..model.selection import select_layers
-from ..model.stored import StoredComponent, target_of
+from ..model.stored import StoredComponent
+from ..model.targets import encoders_target, target_of
 from ..quant import CODECS, DEFAULT
 from ..quant.codec import Codec
 from ..quant.weight import stored_bytes
@@ -28,7 +29,9 @@ class Inspection:
         self.weights = with_second_folder(StoredComponent.of(Checkpoint(source)), mmap=True)
         self.weights.check_is_model()
         self.missing = self.weights.missing()
-        self.stack = match_stack(loras, target_of(self.weights)) if loras and not self.missing else None
+        self.stack = None
+        if loras and not self.missing:
+            self.stack = match_stack(loras, target_of(self.weights), encoders_target(self.weights, KeyFilter()))
         self.recipe = recorded_recipe(self.weights.metadata, self.weights.label)
 
     @property

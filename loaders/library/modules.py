@@ -16,11 +16,13 @@ from ..execute.cache import Cache
 from ..execute.executor import Executor
 from ..execute.storage import store_plan
 from ..families import modules_of
+from ..families.companions import text_encoder_names
 from ..families.names import unwrapped
 from ..families.table import Layout
 from ..lora.sidecar import Sidecar
 from ..model.pipeline import second_folder_tensors, with_second_folder
 from ..model.stored import StoredComponent, missing_error
+from ..model.tokenizer import SENTENCEPIECE
 from ..plan import Step
 from ..quant.codec import DATA, SCALE
 from ..quant.linear import CastLinear, QuantizedLinear
@@ -106,6 +108,10 @@ def open_for(module: nn.Module, recipe: Recipe) -> StoredComponent:
         weights = _without(
             weights, [n for n in (*second_folder_tensors(weights), *weights.buffers) if n not in expected]
         )
+    else:  # `bake` gives a text encoder the names and the tokenizer that ComfyUI needs
+        own = {theirs: name for name, theirs in text_encoder_names(expected).items() if name not in weights.tensors}
+        weights = replace(weights, tensors={own.get(name, name): t for name, t in weights.tensors.items()})
+        weights = _without(weights, [] if SENTENCEPIECE in expected else [SENTENCEPIECE])
     given = {name: tensor for name, tensor in weights.tensors.items() if weights.is_kept(name, recipe.keys)}
     if missing := [names[0] for names in _tied(expected) if not any(name in given for name in names)]:
         raise missing_error(weights.label, missing)

@@ -16,7 +16,9 @@ from ..execute.executor import Executor
 from ..families.table import LAYOUTS, Layout
 from ..lora.stack import Lora, Stack, match_stack
 from ..model.pipeline import with_second_folder
-from ..model.stored import StoredComponent, target_of
+from ..model.runnable import runnable
+from ..model.stored import TEXT_ENCODER_PREFIXES, StoredComponent
+from ..model.targets import bundled_encoders, encoders_target, target_of
 from ..plan import Plan, Policy, Step, plan
 from ..quant import codec_named
 
@@ -80,7 +82,8 @@ class Recipe:
 
     def stack(self, model: StoredComponent) -> Stack:
         """Match the LoRAs to a model, and check their values."""
-        stack = match_stack(self._loras(), target_of(model), strict=self.strict, mmap=self.mmap)
+        encoders = None if model.linear else encoders_target(model, self.keys)  # a torch module is the model alone
+        stack = match_stack(self._loras(), target_of(model), encoders, self.strict, self.mmap)
         stack.check_values()
         return stack
 
@@ -92,7 +95,8 @@ class Recipe:
         model.check_complete(self.keys)
         model = model.in_layout(self.layout) if self.layout else model.with_stored_prefix()
         prefix = model.prefix if model.tensors.keys() & model.others.keys() else model.kept_prefix
-        return self.with_others(self.plan_model(model, self.stack(model)), model, prefix)
+        stack = self.stack(model)
+        return self.with_others(self.plan_model(model, stack), model, stack, prefix)
 
     def plan_model(self, model: StoredComponent, stack: Stack, dtypes: Mapping[str, torch.dtype] | None = None) -> Plan:
         """LoRAs can be sidecars only where the model names its linear layers."""
@@ -109,13 +113,20 @@ class Recipe:
             lora_mode="auto",
             calibration=Calibration.load(given, self.mmap) if isinstance(given, (str, os.PathLike)) else given,
         )
-        made = plan(model, stack.model, policy)
-        return replace(made, notes=[model.summary(), *stack.lines(), *model.notes, *made.notes])
+        # A torch module, which is what names the linear layers, decodes its weights without ComfyUI's kernels.
+        component, changes = (model, []) if model.linear else runnable(model)
+        made = plan(component, stack.model, policy)
+        return replace(made, notes=[model.summary(), *stack.lines(), *model.notes, *changes, *made.notes])
 
-    def with_others(self, made: Plan, model: StoredComponent, prefix: str) -> Plan:
-        """The plan under a prefix, and then the text encoders and VAE that the filters keep, as they are stored."""
-        steps = [replace(step, name=prefix + step.name) for step in made.steps]
-        return replace(made, steps=[*steps, *(Step(name, t) for name, t in model.kept_others(self.keys).items())])
+    def with_others(self, made: Plan, model: StoredComponent, stack: Stack, prefix: str) -> Plan:
+        """The plan under a prefix, and then the text encoders and VAE that the filters keep, with their LoRAs."""
+        steps, others = [replace(step, name=prefix + step.name) for step in made.steps], model.kept_others(self.keys)
+        if stack.text:
+            encoders = plan(bundled_encoders(model, self.keys), stack.text, Policy())
+            others = {name: tensor for name, tensor in others.items() if not name.startswith(TEXT_ENCODER_PREFIXES)}
+            made = replace(made, notes=[*made.notes, *(f"text encoders: {note}" for note in encoders.notes)])
+            steps += encoders.steps
+        return replace(made, steps=[*steps, *(Step(name, tensor) for name, tensor in others.items())])
 
     def stream(
         self, progress: Progress | None = None, device: torch.device | str | None = None
@@ -128,22 +139,20 @@ class Recipe:
         tasks = executor.measured(self.plan(), progress).tasks
         return (item for result in executor.run(tasks, progress) for item in result.tensors().items())
 
-    def record(self, model: StoredComponent, stack: Stack) -> dict[str, Any]:
-        """The recipe as it goes into a baked file's header: names, and no paths."""
-        layers = KeyFilter(self.quantize_include, self.quantize_exclude)
-        names_are_ambiguous = (
-            model.family and model.family.original_class and {model.layout, model.stored_layout} != {"comfy"}
-        )
+    def record(self, model: StoredComponent, stack: Stack, made: Plan) -> dict[str, Any]:
+        """What the plan does of the recipe, as it goes into a baked file's header: files' names, and no folder's."""
+        layers, format = KeyFilter(self.quantize_include, self.quantize_exclude), made.format_written(self.format)
+        rounded = [step for step in made.steps if step.action == "quantize"]
         return {
-            "source": model.label,
+            "source": model.checkpoint.name,
             "loras": stack.record(),
-            "format": self.format,
-            "include": list(map(spelled, layers.include)),
-            "exclude": list(map(spelled, layers.exclude)),
-            "fast_matmul": self.fast_matmul,
-            **{name: getattr(self, name) for name in ("max_error", "size_gb") if getattr(self, name)},
-            **({"calibrated": True} if self.calibration else {}),
-            **({"layout": model.layout} if names_are_ambiguous else {}),
+            "format": format,
+            "include": list(map(spelled, layers.include)) if rounded else [],
+            "exclude": list(map(spelled, layers.exclude)) if rounded else [],
+            "fast_matmul": self.fast_matmul and bool(rounded),
+            **{name: getattr(self, name) for name in ("max_error", "size_gb") if getattr(self, name) and self.format},
+            **({"calibrated": True} if any(step.feedback for step in rounded) else {}),
+            **model.facts(),
         }
 
     def _loras(self) -> list[Lora]:

@@ -8,15 +8,17 @@ from typing import Any
 from ..checkpoint import safe_json
 from ..checkpoint.mapping import Checkpoint
 from ..common import WeightliftError, text
+from .dialects import as_written
+from .header import plain_config, positive_numbers, was_rewritten
 
 _METADATA_KEY = "lora_adapter_metadata"
 _PEFT_ENTRIES = ("lora_config", "peft_config", "adapter_config")
-_NUMBER = re.compile(r"\s*\+?(?:[0-9]{1,9}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?0?[0-9])?\s*")
 _SPLIT_QKV = re.compile(r'"split_qkv":\s*"True"')
 _RS_LORA = re.compile(r'"rs_lora":\s*"?(?:[Tt]rue|1)')
 _CONV_DIM = re.compile(r'"conv_dim":\s*"?([0-9.]+)')
-# Not `ss_network_alpha`: converters multiply alpha into the factors and leave that entry as it was.
-_ALPHA_ENTRIES = ("alpha", "lora_alpha", "network_alpha")
+# These start as a part of the base weight, which PEFT takes out of the model whenever it loads them.
+_CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config", "kasa_config")
 _PLAIN = re.compile(r"[\w.-]+")
 _MOST_REGEXES = 256
 _MOST_REPEATS = 3
@@ -52,7 +54,8 @@ class ScaleRule:
     """One component's LoraConfig, or its LoHa or LoKr one."""
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
-        alpha, rank = config.get("lora_alpha", config.get("alpha")), config.get("r")
+        _check_is_plain(config, label)
+        alpha, rank = config.get("lora_alpha", config.get("alpha")), config.get("r", config.get("rank"))
         self._alpha = None if alpha is None else _number(alpha, label)
         self._rank = None if rank is None else _number(rank, label)
         self._alphas = Patterns(config.get("alpha_pattern") or {}, label)
@@ -62,11 +65,13 @@ class ScaleRule:
         terms = _number(config.get("num_cayley_neumann_terms", 5), label)
         self.neumann_terms = min(max(int(terms), 1), 64) if config.get("use_cayley_neumann", True) else None
 
-    def scale(self, module: str, rank: int | None, alpha: float | None) -> float:
-        """alpha / rank, or alpha / sqrt(rank) for rsLoRA. An `alpha` from the file's tensors comes first."""
-        for_module = self._alphas.get(module)
-        alpha = next((value for value in (alpha, for_module, self._alpha) if value is not None), None)
-        divisor = rank or self._ranks.get(module) or self._rank
+    def rank_of(self, module: str) -> float | None:
+        return self._ranks.get(module) or self._rank
+
+    def scale(self, module: str, rank: int | None) -> float:
+        """alpha / rank, or alpha / sqrt(rank) for rsLoRA."""
+        for_module, divisor = self._alphas.get(module), rank or self.rank_of(module)
+        alpha = self._alpha if for_module is None else for_module
         if alpha is None or not divisor or divisor < 0:
             return 1.0
         return alpha / (math.sqrt(divisor) if self._stabilised else divisor)
@@ -75,23 +80,24 @@ class ScaleRule:
 class ScaleRules:
     """The rule for each component of a file: a pipeline saves them all in one table, under prefixes."""
 
-    def __init__(self, checkpoint: Checkpoint, has_alphas: bool) -> None:
-        plain = (key for key in _PEFT_ENTRIES if checkpoint.metadata.get(key, "").startswith('{"') and not has_alphas)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        plain = (key for key in _PEFT_ENTRIES if checkpoint.metadata.get(key, "").startswith('{"'))
         entry = _METADATA_KEY if _METADATA_KEY in checkpoint.metadata else next(plain, _METADATA_KEY)
         stored = checkpoint.metadata.get(entry)
         self._label = f"{checkpoint.label}: its {entry if stored else 'adapter_config.json'}"
-        self._config = (
-            safe_json.parse_object(stored, self._label) if stored else checkpoint.config("adapter_config.json")
-        )
-        self._rules: dict[str, ScaleRule] = {}
+        config = safe_json.parse_object(stored, self._label) if stored else checkpoint.config("adapter_config.json")
+        self.source = "its adapter_config.json" if config and not stored else "its header"
         self._metadata = checkpoint.metadata
-        self.header_alpha = None if has_alphas or self._config else _header_alpha(self._metadata, checkpoint.label)
-        if self.header_alpha is not None:
-            stabilised = self._metadata.get("use_rslora", "").lower() in ("true", "1")
-            self._config = {"lora_alpha": self.header_alpha, "use_rslora": stabilised}
-        self.gate_first = any(
-            key.endswith("swiglu_gate_first") and value is True for key, value in self._config.items()
-        )
+        self._config = config or plain_config(self._metadata)
+        self._rules: dict[str, ScaleRule] = {}
+        self.gate_first = any(key.endswith("swiglu_gate_first") and value is True for key, value in config.items())
+
+    def hold_for(self, ranks: Mapping[str, int]) -> bool:
+        """Whether factors of these ranks, by stem, are still those that the rules were written for."""
+        stated = {stem: self.of(stem).rank_of(as_written(stem)) for stem in ranks}
+        unstated = {rank for stem, rank in ranks.items() if stated[stem] is None}
+        as_stated = all(stated[stem] in (None, rank) for stem, rank in ranks.items())
+        return as_stated and len(unstated) <= 1 and not was_rewritten(self._metadata)
 
     def rank_stabilised(self, rank: int | None, alpha: float | None, is_glora: bool) -> float:
         """What LyCORIS's `rs_lora` multiplies by, for the two kinds whose saved alpha does not show it."""
@@ -101,7 +107,7 @@ class ScaleRules:
         if rank:
             return math.sqrt(rank) if is_glora else 1.0
         # A LoKr of two whole parts has no rank. It saves dim ** 1.5 as its alpha, which fp16 may not hold.
-        dims = _numbers(self._metadata.get("ss_network_dim"), *_CONV_DIM.findall(arguments))
+        dims = positive_numbers(self._metadata.get("ss_network_dim"), *_CONV_DIM.findall(arguments))
         fitting = (
             dim for dim in dims if alpha is None or math.isinf(alpha) or math.isclose(alpha, dim**1.5, rel_tol=0.01)
         )
@@ -109,7 +115,7 @@ class ScaleRules:
 
     def joined_parts(self, module: str, rank: int | None, alpha: float | None) -> int:
         """How many LoRAs kohya's `split_qkv` joined along the rank when it saved, leaving alpha as that of one."""
-        parts = 3 if module.endswith("_attn_qkv") else 4 if module.endswith("_linear1") else 1
+        parts = 3 if module.endswith("_qkv") else 4 if module.endswith("_linear1") else 1
         if parts == 1 or not rank or not _SPLIT_QKV.search(self._metadata.get("ss_network_args", "")):
             return 1
         try:  # a file that was resized or corrected no longer fits its settings
@@ -128,19 +134,17 @@ class ScaleRules:
         return self._rules[component]
 
 
-def _numbers(*entries: str | None) -> list[float]:
-    """Those of a header's entries that are positive numbers."""
-    values = (float(entry) for entry in entries if entry and _NUMBER.fullmatch(entry))
-    return [value for value in values if value]
-
-
-def _header_alpha(metadata: Mapping[str, str], label: str) -> float | None:
-    alphas = set(_numbers(*map(metadata.get, _ALPHA_ENTRIES)))
-    if len(alphas) > 1:
+def _check_is_plain(config: Mapping[str, Any], label: str) -> None:
+    """Refuse the kinds of PEFT adapter that have a plain LoRA's tensors, and another meaning."""
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower().startswith(_CHANGES_BASE):
         raise WeightliftError(
-            f"{label}: its header gives different alphas ({text.some(sorted(alphas))}). Export it with alpha tensors."
+            f"{label} says that it was started with {text.printable(start)}, so it fits only a model with that start "
+            "taken out of its weights. Have PEFT save it as a plain LoRA (path_initial_model_for_weight_conversion), "
+            "or merge it there."
         )
-    return alphas.pop() if alphas else None
+    if variant := next((key for key in _NOT_A_SUM if config.get(key)), None):
+        raise WeightliftError(f"{label} sets {variant}, which only PEFT can run. Use a plain LoRA.")
 
 
 def _number(value: Any, label: str) -> float:

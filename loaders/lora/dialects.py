@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from ..families.names import unwrapped
 
+_OTHER_MODEL = r"(?i:control|vae|text|clip|(?<![a-z])te[0-9]?(?![a-z]))"
 # (prefix, whose spelling it is, whether it is for a text encoder). The first that fits wins.
 _PREFIXES = (
     (r"(?:lora|oft)_(?:prior_)?te[0-9]?_", "kohya", True),
@@ -18,6 +19,8 @@ _PREFIXES = (
     (r"(?:model\.)?diffusion_model\.", "ComfyUI", False),
     (r"transformer(?:_ref)?\.|unet\.", "diffusers", False),
     (r"(?:pipe\.)?dit\.", "DiffSynth", False),
+    # Trainers that descend from kohya's put a name of their own in front, as in `Hunyuan_video_I2V_lora_`.
+    (rf"(?!\w*?{_OTHER_MODEL}\w*?_lora_)(?:[A-Za-z][A-Za-z0-9]*_){{1,6}}lora_(?:unet_)?(?=\w+$)", "kohya", False),
 )
 _PREFIX = re.compile("|".join(f"({pattern})" for pattern, _, _ in _PREFIXES))
 
@@ -31,12 +34,15 @@ _ENDINGS = (
     (rf"\.lora_embedding_A{_NAMED}", "embedding_down"),
     (rf"\.lora_embedding_B{_NAMED}", "embedding_up"),
     (r"\.lora_mid\.weight", "mid"),
-    (r"\.(?:lora_)?alpha", "alpha"),
+    (r"\.alpha", "alpha"),
+    (r"\.lora_alpha", "lora_alpha"),
+    *((rf"\.{role}", role) for role in ("dora_log_multiplier", "dora_multiplier", "initial_norm")),
     (r"\.dora_scale", "dora_scale"),
     (rf"\.magnitude|\.lora_magnitude_vector{_NAMED}(?:\.weight)?", "magnitude"),
     (r"\.diff|\.w_norm", "diff"),
     (r"\.diff_b|\.b_norm", "diff_b"),
-    *((rf"\.{role}", role) for role in ("diff_m", "scalar", "reshape_weight", "set_weight")),
+    (r"\.scalar", "scalar"),  # LyCORIS multiplies it in as it saves, and leaves it aside as it loads
+    *((rf"\.{role}", role) for role in ("diff_m", "reshape_weight", "set_weight", "set_bias")),
     *((rf"\.lokr_{part}{_NAMED}", f"lokr_{part}") for part in ("w1", "w2", "w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
     *((rf"\.hada_{part}{_NAMED}", f"hada_{part}") for part in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")),
     *((rf"\.{part}\.weight", f"glora_{part}") for part in ("a1", "a2", "b1", "b2", "bm")),
@@ -76,7 +82,7 @@ _RENAMES = tuple(
         (r"processor\.qkv_lora2$", "txt_attn.qkv"),
         (r"processor\.proj_lora1$", "img_attn.proj"),
         (r"processor\.proj_lora2$", "txt_attn.proj"),
-        (r"(single_blocks\.[0-9]+)\.processor\.qkv$", r"\1.linear1.qkv"),
+        (r"(single_blocks\.[0-9]+)\.(?:processor\.qkv|linear1_qkv)$", r"\1.linear1.qkv"),
         (r"(single_blocks\.[0-9]+)\.processor\.proj$", r"\1.linear2"),
         (r"processor\.to_out$", "to_out.0"),
         (r"processor\.(?=to_)", ""),
@@ -120,7 +126,7 @@ def _key(stem: str, role: str, ending: str) -> Key:
     module = as_written(stem)
     if re.search(r"processor\.(?:qkv|proj)", module):
         dialect = "XLabs"
-    elif ".default" in ending:
+    elif ".default" in ending and dialect not in ("ComfyUI", "kohya"):
         dialect = "DiffSynth"
     elif dialect == "ComfyUI" and re.match(r"\.lora_[AB]", ending):
         dialect = "diffusion-pipe/ai-toolkit"

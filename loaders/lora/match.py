@@ -9,8 +9,9 @@ from itertools import pairwise
 import torch
 
 from ..common import WeightliftError, text
+from ..families import FAMILIES
 from ..families.links import Link
-from ..families.names import has_effect, is_input_layer
+from ..families.names import has_effect, is_input_layer, weights_among
 from .adapters import Adapter, MalformedError, Transform
 from .blocks import BlockStrengths
 from .misfit import made_for
@@ -26,24 +27,20 @@ _MOST_SPANS = 4
 class Matched:
     patches: dict[str, list[tuple[WeightPatch, float]]] = field(default_factory=lambda: defaultdict(list))
     matched: list[Module] = field(default_factory=list)
+    reached: set[str] = field(default_factory=set)
+    """The weights that those are for, whatever their strengths."""
     unmatched: list[Module] = field(default_factory=list)
     repeated: list[Module] = field(default_factory=list)
     """Modules that the file also holds under another name."""
-    contradicted: list[Module] = field(default_factory=list)
-    """Those that it holds under another name with other values."""
     misfits: list[tuple[Module, str]] = field(default_factory=list)
     """Modules that are for a layer of another shape, each with both shapes in words."""
     padded: list[Module] = field(default_factory=list)
     """Those for an input layer with fewer channels than the model's."""
-    regrouped: list[Module] = field(default_factory=list)
-    """Those whose rows were taken to be q, k and v for each head in turn."""
-    order_assumed: list[Module] = field(default_factory=list)
-    """Those that PEFT saved from a class that may have either order, and were taken to be in ComfyUI's."""
 
     @property
     def partial(self) -> bool:
         """Whether some change is left out."""
-        return bool(self.unmatched or self.contradicted or self.misfits)
+        return bool(self.unmatched or self.misfits)
 
 
 def match_modules(
@@ -51,11 +48,11 @@ def match_modules(
 ) -> Matched:
     """The patches for each weight. Modules that the model lacks, or a few that do not fit, are listed."""
     result, factors = Matched(), BlockStrengths(blocks, target.shapes, target.family, lora.label)
-    placements = [(module, _placed(lora, module, target, result)) for module in modules]
+    placements = [(module, _placed(lora, module, target)) for module in modules]
     repeats = find_repeats(lora.label, {module.stem: placed for module, placed in placements})
     for module, placed in placements:
         if module.stem in repeats:
-            (result.repeated if repeats[module.stem] else result.contradicted).append(module)
+            result.repeated.append(module)
         elif not any(places for _, _, places in placed):
             result.unmatched.append(module)
         elif misfit := _misfit(lora, module, placed, target, result):
@@ -63,6 +60,7 @@ def match_modules(
         else:
             result.matched.append(module)
             for _, adapter, places in placed:
+                result.reached.update(places)
                 for name, found in places.items():
                     if scaled := strength * factors.of(name):
                         result.patches[name].append((_patch(adapter, found), scaled))
@@ -70,22 +68,19 @@ def match_modules(
     return result
 
 
-def _placed(lora: LoraFile, module: Module, target: Target, result: Matched) -> Placed:
+def _placed(lora: LoraFile, module: Module, target: Target) -> Placed:
     """Each change with the tensors that it goes into, and the rows that it takes in each."""
     placed: Placed = []
     for leaf, adapter in module.changes:
         suffix = ".modulation" if leaf == "modulation" else ""
-        named = target.find(module.stem + suffix, module.name + suffix) or []
+        named = target.find(module.stem + suffix, module.name + suffix, adapter.shape) or []
         found = target.in_trainers_order(named, module.per_head, module.gate_first) if named else []
-        result.regrouped += [module] if module.per_head and found != named else []
-        from_peft = module.stem.startswith("base_model.") and not module.per_head
-        if from_peft and named and target.in_trainers_order(named, True, False) != named:
-            result.order_assumed.append(module)
         places: dict[str, list[Link]] = defaultdict(list)
         for link in found:
             if name := target.tensor_name(link.source, "bias" if leaf == "bias" else "weight"):
                 places[name].append(link)
         try:
+            adapter = adapter.transposed() if any(map(target.is_transposed, places)) else adapter
             adapter = adapter.fitted(_expected(places, target)) if places else adapter
         except MalformedError as error:
             raise WeightliftError(f"{lora.label}: {text.printable(module.stem)} {error}. Use another file.") from None
@@ -130,16 +125,23 @@ def _check_rest_counts(lora: LoraFile, result: Matched, target: Target) -> None:
     """Refuse a LoRA that is mostly for other shapes, or whose whole tensors would be applied in part."""
     misfits = [module for module, _ in result.misfits]
     whole = [module for module in result.matched if module.is_replacement]
-    left = [
-        module.stem for module in (*misfits, *result.unmatched) if module.is_replacement and has_effect(module.name)
-    ]
-    if whole and left:
-        raise WeightliftError(
-            f"{lora.label} replaces whole tensors that belong together, and {text.some(left)} would be left out: this "
-            f"model has none of that name and shape. {made_for(lora, target)}"
-        )
     if misfits and (len(misfits) > len(result.matched) - len(whole) or not _has_models_width(lora, target)):
         raise _wrong_shape(lora, *result.misfits[0], target)
+    left = [module.stem for module in misfits if module.replaces or module.may_expand]
+    absent = (module for module in result.unmatched if module.is_replacement and has_effect(module.name))
+    left += [module.stem for module in absent if whole or (result.matched and _is_models_weight(module))]
+    if left:
+        raise WeightliftError(
+            f"{lora.label} replaces whole tensors, and {text.some(left)} would be left out: this model has none of "
+            "that name and shape. It is for another variant, or needs a newer ComfyUI or its makers' nodes."
+        )
+
+
+def _is_models_weight(module: Module) -> bool:
+    """Whether a whole tensor belongs to some model, as opposed to a trainer's counter or a text encoder."""
+    shapes = {module.name: module.changes[0][1].shape}
+    is_named_so = "." in module.stem or any(family.find(module.name, "comfy") for family in FAMILIES)
+    return not module.for_text and is_named_so and bool(weights_among(shapes))
 
 
 def _has_models_width(lora: LoraFile, target: Target) -> bool:

@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -15,15 +16,19 @@ from ..checkpoint.mapping import Checkpoint
 from ..checkpoint.spec import as_buffer
 from ..common import WeightliftError, text
 from ..families.experts import expert_named, expert_trained
-from ..families.names import is_adapter_key
+from ..families.names import has_effect, is_adapter_key
 from ..quant.recognise import find_quantized
 from . import adapters
 from .adapters import Adapter, MalformedError
-from .config import ScaleRules
+from .adapters.base import Tensors
 from .dialects import Key, as_written, parse_key, whole_tensor_key
+from .scales import STOCK, Scales
 
 _KINDS = "LoRA, LoCon, LoHa, LoKr, DoRA, GLoRA, OFT or LyCORIS BOFT"
 _EMBEDDINGS = ("bundle_emb.", "emb_params", "string_to_param", "clip_l", "clip_g", "t5")
+_LYCORIS_PREFIX = re.compile(r"(?:lora|oft|lycoris)_")
+_BOOKKEEPING = re.compile(r"\.(?:(?:lora_)?(?:rank|dim|dropout)|config)$")
+_DEEPEST_PART = 3
 _DIGESTED_TENSORS, _DIGESTED_VALUES = 16, 1024
 
 
@@ -36,7 +41,7 @@ class Module:
     for_text: bool
     changes: list[tuple[str, Adapter]]
     may_expand: bool = False
-    split_qkv: bool = False
+    dialect: str = ""
     per_head: bool = False
     """Whether its trainer has a fused q, k and v as the model's makers store it."""
     gate_first: bool = False
@@ -46,6 +51,10 @@ class Module:
     def is_replacement(self) -> bool:
         return all(isinstance(adapter, adapters.Replacement) for _, adapter in self.changes)
 
+    @property
+    def replaces(self) -> bool:
+        return any(isinstance(adapter, adapters.Replacement) for _, adapter in self.changes)
+
     def tensors(self) -> Iterator[torch.Tensor]:
         for _, adapter in self.changes:
             yield from adapter.tensors()
@@ -54,6 +63,8 @@ class Module:
 @dataclass(frozen=True)
 class LoraFile:
     label: str
+    name: str
+    """The same without a folder's name."""
     dialect: str
     modules: list[Module]
     strays: list[str]
@@ -61,7 +72,8 @@ class LoraFile:
     paths: list[Path]
     settings: dict[str, torch.Tensor]
     """JSON for modules of ComfyUI, such as the attention kernel to use, by its name in the model."""
-    header_alpha: float | None = None
+    notes: list[str] = field(default_factory=list)
+    """Where it is read otherwise than ComfyUI reads it."""
     expert: str = ""
     """Which of Wan 2.2's experts its name or its header says that it is for, if any."""
     metadata: dict[str, str] = field(default_factory=dict)
@@ -80,10 +92,6 @@ class LoraFile:
         return sorted({adapter.rank for module in self.modules for _, adapter in module.changes if adapter.rank})
 
     @property
-    def split_qkv(self) -> bool:
-        return any(module.split_qkv for module in self.modules)
-
-    @property
     def description(self) -> str:
         """As in "rank 64, kohya"."""
         found = {adapter.kind for module in self.modules for _, adapter in module.changes}
@@ -94,7 +102,10 @@ class LoraFile:
     def check_values(self) -> None:
         for module in released_in_batches(self.modules, Module.tensors):
             if not all(map(_is_finite, module.tensors())):
-                raise _not_finite(self.label, module.stem)
+                raise WeightliftError(
+                    f"{self.label}: {text.printable(module.stem)} holds NaN or infinite values. "
+                    "Its training diverged or the file is damaged; use an earlier epoch, or download it again."
+                )
 
 
 def parse_lora(checkpoint: Checkpoint) -> LoraFile:
@@ -105,9 +116,12 @@ def parse_lora(checkpoint: Checkpoint) -> LoraFile:
     keys: dict[str, Key] = {}
     grouped: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     dialects: Counter[str] = Counter()
-    strays, settings = [], {}
-    for name, tensor in find_quantized(checkpoint.lazy, {}, label).items():
+    strays, settings, unknown = [], {}, []
+    for name, tensor in find_quantized(checkpoint.lazy).items():
         key, spec = parse_key(name), tensor.spec
+        if spec.nbytes and (key is None or key.role.startswith("set_")):
+            # A layer's own weight or bias may come whole beside its factors.
+            unknown.append(name if key is None or name.endswith(".scale") else key.stem)
         if (
             key is None
             and spec.dtype.is_floating_point
@@ -128,48 +142,60 @@ def parse_lora(checkpoint: Checkpoint) -> LoraFile:
             keys[key.stem] = key
             grouped[key.stem][key.role] = tensor.load(writable=False)
             dialects[key.dialect] += is_adapter_key(name) and not key.for_text
-    rules = ScaleRules(checkpoint, has_alphas=any("alpha" in tensors for tensors in grouped.values()))
-    stems = released_in_batches(grouped, lambda stem: grouped[stem].values())
-    modules = [_module(keys[stem], grouped[stem], rules, label) for stem in stems]
+    _check_parts_known(label, grouped, unknown)
+    scales, differences = Scales(checkpoint, grouped), dict[str, None]()
+    by_lycoris = checkpoint.metadata.get("ss_network_module", "").startswith(("networks.oft", "lycoris"))
+    modules = []
+    for stem in released_in_batches(grouped, lambda stem: grouped[stem].values()):
+        key, lycoris_oft = keys[stem], by_lycoris or _LYCORIS_PREFIX.match(stem) is not None
+        modules.append(_module(key, grouped[stem], scales, lycoris_oft, label))
+        differences |= dict.fromkeys(_differences(modules[-1], grouped[stem]))
     dialect = dialects.most_common(1)[0][0] if dialects else "unknown"
     names = (label, checkpoint.shard_set.folder.name) if checkpoint.shard_set else ()
     expert = expert_named(*names[:1]) or expert_trained(checkpoint.metadata) or expert_named(*names)
-    return LoraFile(
-        label, dialect, modules, strays, checkpoint.files, settings, rules.header_alpha, expert, checkpoint.metadata
-    )
+    notes = [*scales.notes(), *differences]
+    files, metadata = checkpoint.files, checkpoint.metadata
+    return LoraFile(label, checkpoint.name, dialect, modules, strays, files, settings, notes, expert, metadata)
 
 
-def _module(key: Key, tensors: dict[str, torch.Tensor], rules: ScaleRules, label: str) -> Module:
-    rule, split_qkv = rules.of(key.stem), False
+def _check_parts_known(label: str, grouped: Mapping[str, Tensors], others: Iterable[str]) -> None:
+    """Refuse a tensor under a trained layer's name that has no role: without it, the layer would be another."""
+    trained = {stem for stem, tensors in grouped.items() if adapters.has_factors(tensors)}
+    for name in others:
+        layers = {name.rsplit(".", cut)[0] for cut in range(1, _DEEPEST_PART + 1)} - {name}
+        if not trained.isdisjoint(layers) and has_effect(name) and not _BOOKKEEPING.search(name):
+            raise WeightliftError(
+                f"{label}: {text.printable(name)} is a part of an adapter that is not known, and the rest would give "
+                f"another result without it. Have its trainer merge it or export a plain {_KINDS}."
+            )
 
-    def number(role: str) -> float | None:
-        if role not in tensors:
-            return None
-        if tensors[role].numel() != 1:
-            raise MalformedError(f"has an {role} of {text.dims(tensors[role].shape)}, which is not one number")
-        value = float(tensors[role])
-        if not math.isfinite(value):
-            raise _not_finite(label, key.stem)
-        return value
 
-    def scale(rank: int | None) -> float:
-        nonlocal split_qkv
-        # Trainers read an alpha of zero as "the rank", and write any number at all where there is no rank.
-        alpha = (number("alpha") or None) if rank else None
-        scalar, parts = number("scalar"), rules.joined_parts(key.module, rank, alpha)
-        split_qkv |= parts > 1
-        saved = float(tensors["alpha"]) if "alpha" in tensors and tensors["alpha"].numel() == 1 else None
-        factor = parts * rules.rank_stabilised(rank, saved, "glora_a1" in tensors)
-        return rule.scale(as_written(key.stem), rank, alpha) * factor * (1.0 if scalar is None else scalar)
-
+def _module(key: Key, tensors: Tensors, scales: Scales, lycoris_oft: bool, label: str) -> Module:
+    rule = scales.rules.of(key.stem)
+    conventions = adapters.Conventions(rule.transposed, rule.neumann_terms, lycoris_oft)
     try:
-        changes = adapters.build(tensors, scale, rule.transposed, rule.neumann_terms)
+        changes = adapters.build(tensors, partial(scales.of, key, tensors), conventions)
     except MalformedError as error:
         raise WeightliftError(
             f"{label}: {text.printable(key.stem)} {error}. Export it again, or use another file."
         ) from None
-    may_expand, per_head = "reshape_weight" in tensors, key.dialect == "DiffSynth"
-    return Module(key.stem, key.module, key.for_text, changes, may_expand, split_qkv, per_head, rules.gate_first)
+    may_expand, gate_first = "reshape_weight" in tensors, scales.rules.gate_first
+    return Module(key.stem, key.module, key.for_text, changes, may_expand, key.dialect, gate_first=gate_first)
+
+
+def _differences(module: Module, tensors: Tensors) -> Iterator[str]:
+    """Notes on the formulas in which ComfyUI departs from the trainers."""
+    for _, adapter in module.changes:
+        if isinstance(adapter, adapters.DoRA) and "magnitude" in tensors:
+            yield f"its DoRA lengths are applied, which {STOCK} leaves out"
+        elif isinstance(adapter, adapters.DoRA) and adapter.by_row:
+            yield f"its DoRA is applied as it was trained; {STOCK} measures each row before the change, not after it"
+        elif isinstance(adapter, adapters.RowRotation) and not adapter.strength_twice:
+            yield f"its OFT is applied as it was trained; {STOCK} limits it more tightly, and squares its strength"
+        elif isinstance(adapter, adapters.RowRotation) and adapter.rescale is not None and not adapter.butterfly:
+            yield f"its OFT's rescale is applied, which {STOCK} leaves out"
+    if sum(leaf == "weight" for leaf, _ in module.changes) > 1:
+        yield f"it has factors and a whole tensor for one layer, and both are applied; {STOCK} takes one"
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -179,10 +205,3 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 def _has_unsupported(checkpoint: Checkpoint) -> bool:
     return any((key := parse_key(name)) and key.role == "unsupported" for name in checkpoint)
-
-
-def _not_finite(label: str, stem: str) -> WeightliftError:
-    return WeightliftError(
-        f"{label}: {text.printable(stem)} holds NaN or infinite values. "
-        "Its training diverged or the file is damaged; use an earlier epoch, or download it again."
-    )

@@ -45,27 +45,29 @@ class _Claim(NamedTuple):
         return [adapter.inner.project(probes, start, stop), lengths]
 
 
-def find_repeats(label: str, modules: Mapping[str, Placed]) -> dict[str, bool]:
-    """The modules whose rows others have taken, each with whether its values agree with theirs."""
+def find_repeats(label: str, modules: Mapping[str, Placed]) -> set[str]:
+    """The modules whose rows others have taken. Copies with different values are refused."""
     claims = {
         stem: [_Claim(name, adapter, link) for _, adapter, places in placed for name in places for link in places[name]]
         for stem, placed in modules.items()
     }
     rows = {stem: sum(claim.link.length for claim in own) for stem, own in claims.items()}
     taken: dict[tuple[str, str], list[_Claim]] = defaultdict(list)
-    repeats = {}
+    repeats = set()
     for stem in sorted(claims, key=lambda stem: (rows[stem], -len(stem), stem)):
         pairs = [(claim, other) for claim in claims[stem] for other in taken[claim.at] if claim.shared_with(other)]
         if not pairs:
             for claim in claims[stem]:
                 taken[claim.at].append(claim)
-        elif sum(len(claim.shared_with(other)) for claim, other in pairs) == rows[stem]:
-            repeats[stem] = all(_agree(*pair) for pair in pairs)
-        else:
+            continue
+        is_covered = sum(len(claim.shared_with(other)) for claim, other in pairs) == rows[stem]
+        if not (is_covered and all(_agree(*pair) for pair in pairs)):
+            how = "with different values" if is_covered else "in part"
             raise WeightliftError(
-                f"{label}: {text.printable(stem)} changes rows that another of its modules changes too, and it "
-                "is not clear which one counts. Export it again, with one name for each layer."
+                f"{label}: {text.printable(stem)} is in the file a second time, {how}, and it is not clear which one "
+                "counts. Export it again, with one name for each layer."
             )
+        repeats.add(stem)
     return repeats
 
 

@@ -11,11 +11,14 @@ import torch
 from ..checkpoint.batches import released_in_batches
 from ..checkpoint.mapping import Checkpoint, Source
 from ..common import Meter, Progress, WeightliftError, text
+from .encoders import for_encoders, is_for_encoder
 from .experts import for_expert
 from .match import Matched, match_modules
-from .misfit import made_for
+from .misfit import made_for, shallower_base
 from .parse import LoraFile, parse_lora
 from .patch import WeightPatch
+from .row_order import with_row_order
+from .scales import STOCK
 from .target import Target
 from .triggers import trigger_words
 
@@ -44,6 +47,7 @@ class Coverage:
     unmatched: list[str]
     notes: list[str]
     patches: dict[str, list[tuple[WeightPatch, float]]]
+    changes_text: bool
     clip_strength: float | None = None
     """Where there is a CLIP to take it."""
 
@@ -85,16 +89,28 @@ class Stack:
         width = max((len(e.file.label) for e in self.coverage if len(e.file.label) <= _WIDEST_COLUMN), default=0)
         return [line for entry in self.coverage for line in entry.lines(width)]
 
-    def record(self) -> list[dict[str, object]]:
-        """Its rows, for the header of a saved file."""
-        return [{"file": own.file.label, "strength": own.strength, "blocks": own.blocks} for own in self.coverage]
+    def record(self, model: bool = True, text_encoders: bool = True) -> list[dict[str, object]]:
+        """The rows that change these parts, for the header of a saved file."""
+        return [
+            {"file": own.file.name, "strength": own.strength if model else own.clip_strength, "blocks": own.blocks}
+            | ({"layers_left_out": len(own.unmatched)} if own.unmatched else {})
+            for own in self.coverage
+            if (model and own.patches) or (text_encoders and own.changes_text)
+        ]
 
     def trigger_words(self) -> list[str]:
         return list(dict.fromkeys(word for entry in self.coverage for word in trigger_words(entry.file.metadata)))
 
+    def header(self) -> dict[str, str]:
+        """Its LoRAs' headers as one. Later ones win, and come first for a reader that searches."""
+        entries: dict[str, str] = {}
+        for own in reversed(self.coverage):
+            entries |= {key: value for key, value in own.file.metadata.items() if key not in entries}
+        return entries
+
     def digests(self) -> dict[str, str]:
         """The names of the LoRAs that change the model, by their digests."""
-        return {own.file.digest: own.file.label for own in self.coverage if own.patches}
+        return {own.file.digest: own.file.name for own in self.coverage if own.patches}
 
     def check_values(self, progress: Progress | None = None) -> None:
         """Read every LoRA that has any effect, and refuse one with NaN or infinite values."""
@@ -112,6 +128,7 @@ def match_stack(
     stack = Stack()
     for lora in loras:
         file, warnings = for_expert(parse_lora(Checkpoint(lora.source, mmap=mmap)), model)
+        file = with_row_order(for_encoders(file, model, text_encoder), model)
         clip_strength = lora.strength if lora.clip_strength is None else lora.clip_strength
         if not isinstance(lora.blocks, str):
             raise WeightliftError(f"{file.label}: its blocks are not text. Give them as in '0-9:0, 20:0.5'.")
@@ -145,10 +162,8 @@ def match_stack(
 def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model: Target, has_clip: bool) -> Coverage:
     trained = [module for module in ours.matched if not module.is_replacement]
     if not trained and (ours.unmatched or not theirs.matched):
-        only_text = all(module.for_text for module in file.modules)
-        remedy = (
-            "It is for a text encoder; connect the CLIP that it was made for." if only_text else made_for(file, model)
-        )
+        for_text = "It is for a text encoder; connect the CLIP that it was made for."
+        remedy = for_text if is_for_encoder(file) else made_for(file, model)
         raise WeightliftError(f"{file.label} matches nothing in this model. {remedy}")
     notes = []
     if absent := [module.name for module in ours.unmatched]:
@@ -165,18 +180,9 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         notes.append(
             f"this model's {text.printable(ours.padded[0].name)} has more input channels; those stay as they are"
         )
-    if ours.regrouped:
-        notes.append(
-            "its q, k and v rows are taken to be interleaved per head, as DiffSynth trains on the makers' files, "
-            "and are regrouped; if it was trained on a ComfyUI file, take `.default` out of its tensors' names"
-        )
-    if ours.order_assumed:
-        notes.append(
-            "its q, k and v rows are assumed to be in ComfyUI's order; if it was trained on the makers' files, "
-            "put `.default` before `.weight` in its tensors' names"
-        )
-    if file.header_alpha is not None:
-        notes.append(f"its alpha, {file.header_alpha:g}, is from its header")
+    if whole := [module.name for module in ours.matched if module.replaces]:
+        notes.append(f"it replaces {text.count(len(whole), 'layer')} whole, at any strength ({text.some(whole, 1)})")
+    notes += [*filter(None, [shallower_base(ours.reached, model)]), *file.notes]
     if theirs.unmatched:
         why = (
             f"not in this CLIP ({text.some((m.stem for m in theirs.unmatched), 1)})"
@@ -185,14 +191,10 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         )
         notes.append(f"{_are(len(theirs.unmatched), 'text-encoder layer')} {why}")
     if repeated := [module.name for module in (*ours.repeated, *theirs.repeated)]:
-        notes.append(f"{_are(len(repeated), 'layer')} in the file twice, and applied once ({text.some(repeated, 1)})")
-    if contradicted := [module.name for module in (*ours.contradicted, *theirs.contradicted)]:
         notes.append(
-            f"{_are(len(contradicted), 'layer')} in the file twice with different values; "
-            f"this copy is not applied: {text.some(contradicted, 1)}"
+            f"{_are(len(repeated), 'layer')} in the file twice, and applied once ({text.some(repeated, 1)}); "
+            f"{STOCK} may add both"
         )
-    if file.split_qkv:
-        notes.append("trained with split_qkv: its fused layers get their trained strength, which alpha understates")
     if file.settings:
         notes.append(f"it has {text.count(len(file.settings), 'attention setting')}, which only ComfyUI uses")
     if file.strays:
@@ -200,9 +202,8 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
     if not ours.patches and not theirs.patches:
         notes.append("off: its strength is zero")
     unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched, *(module for module, _ in misfits))]
-    return Coverage(
-        file, lora.strength, lora.blocks, len(ours.matched) + len(theirs.matched), unmatched, notes, ours.patches
-    )
+    matched = len(ours.matched) + len(theirs.matched)
+    return Coverage(file, lora.strength, lora.blocks, matched, unmatched, notes, ours.patches, bool(theirs.patches))
 
 
 def _are(number: int, noun: str) -> str:

@@ -23,10 +23,8 @@ _FUSIONS = {
     "qkv": ("q_proj", "k_proj", "v_proj"),
 }
 # Trainers hold the model as an attribute of their own classes, and kohya's names have the wrappers with underscores.
-_HOLDER = re.compile(r"_*(?:diffusion_model|velocity_model|base_model|model|transformer|net|core|unet|dit|pipe)_+")
+_HOLDER = re.compile(r"_*(?:diffusion_model|velocity_model|base_model|model|transformer|net|core|unet|dit|pipe|lora)_+")
 _FLAT_WRAPPER = re.compile(rf"(?:^|(?<=_))(?:{WRAPPERS.replace('|_', '|_?').replace('_orig', '_?orig')})_")
-_ENCODER = re.compile(r"lora_te([0-9]?)_|text_encoder(?:_([0-9]))?\.|te([0-9]?)\.|(?:lora_)?(clip_[lg]|t5|llama)[._]")
-_ENCODER_NUMBERS = {"clip_l": ["1"], "clip_g": ["2"], "t5": ["3", "2", "1"]}  # kohya's, in the order of trying
 
 
 class Target:
@@ -72,15 +70,21 @@ class Target:
         keys = ((parse_key(f"{stem}.alpha"), found) for stem, found in self._stems.items())
         return {flatten(key.module): found for key, found in keys if key and not key.for_text}
 
-    def find(self, stem: str, module: str) -> list[Link] | None:
-        """The rows that a LoRA's module stands for; `source` is the model's side of each link."""
+    def find(self, stem: str, module: str, shape: tuple[int, ...] = ()) -> list[Link] | None:
+        """The rows that a LoRA's module stands for; `source` is the model's side of each link.
+
+        `shape` is that of its change, for a target in which names alone do not decide.
+        """
         flat, written = flatten(module), as_written(stem)
         # One trainer's name for a layer may be another layer's real name in some model.
         literal = self._exact.get(written) or self._flat.get(flatten(written))
         ours = literal or self._exact.get(module) or self._flat.get(flat) or self._exact.get(stem)
         theirs = ours or self._stems.get(stem) or self._aliased.get(flat)
-        found = theirs or self._fused(flat) or self._part(module) or self._in_encoder(stem, flat)
-        return found or self._unwrapped(flat)
+        return theirs or self._fused(flat) or self._part(module) or self._unwrapped(flat)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether this weight is stored as [in, out], and its LoRAs are for [out, in]."""
+        return False
 
     def in_trainers_order(self, found: list[Link], per_head: bool, gate_first: bool) -> list[Link]:
         """The same rows as a trainer has them that does not follow the layout whose names it uses."""
@@ -125,21 +129,6 @@ class Target:
         matches = (family.find(whole, layout) for layout in LAYOUTS) if family else ()
         parts = next((match.names("diffusers") for match in matches if match), [])
         return self._exact.get(parts[int(number)]) if len(parts) > 1 and len(parts) > int(number) else None
-
-    def _in_encoder(self, stem: str, flat: str) -> list[Link] | None:
-        """A text encoder's module by kohya's spelling, which ComfyUI has for most encoders, whatever the dialect."""
-        found = _ENCODER.match(stem)
-        if found is None:
-            return None
-        given = next(filter(None, found.groups()), "1")
-        if given in ("1", "llama") and flat.startswith(("layers_", "model_layers_")):
-            return self._flat.get(f"llama_transformer_model_{flat.removeprefix('model_')}")
-        # HunyuanVideo's CLIP is the second encoder to its trainers, and the first to ComfyUI.
-        after_llama = given == "2" and "llama.transformer.model.embed_tokens" in self._modules
-        numbers = ["2", "1"] if after_llama else _ENCODER_NUMBERS.get(given, [given])
-        module = f"text_model_{flat}" if flat.startswith("encoder_layers_") else flat
-        names = (f"lora_te{number}_{module}" for number in numbers)
-        return next(filter(None, map(self._stems.get, names)), None)
 
     def _attention_rows(self) -> dict[str, list[Link]]:
         """XLabs trains only the q, k and v rows of `linear1`."""

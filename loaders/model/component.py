@@ -22,6 +22,8 @@ class Component:
     linear: frozenset[str] | None = field(default=None, kw_only=True)
     """The weights of its linear layers, where there is a module to ask."""
 
+    never_quantized: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The weights that the result's reader would misread if they were quantized, each with the reason."""
     kept_prefix: str = field(default="", kw_only=True)
     """One that its names get back in the result, so that a filter may have it too."""
 

@@ -8,9 +8,14 @@ import torch
 from ..checkpoint.filters import KeyFilter
 from ..checkpoint.lazy import HeldTensor
 from ..common import WeightliftError, text
-from ..families import modules_of
-from ..families.table import Layout
-from .pipeline import check_second_folder, lacks_second_folder, with_markers, with_second_folder
+from ..families.table import Layout, hidden_width
+from .pipeline import (
+    check_second_folder,
+    lacks_second_folder,
+    with_markers,
+    with_scheduler_settings,
+    with_second_folder,
+)
 from .stored import StoredComponent
 
 
@@ -28,6 +33,12 @@ def for_comfy(model: StoredComponent, keep_if_readable: bool = False) -> StoredC
             raise WeightliftError(
                 f"{model.label} has no config.json, and {family.title} has settings that its weights do not show. "
                 "Put the transformer's config.json beside it."
+            )
+        if hidden_width(model.shapes.values()) in family.published:
+            raise WeightliftError(
+                f"{model.label} has lost the config in its header, and without it ComfyUI computes {family.title} "
+                "with other settings than it was trained with. Use the file as it was published, or put a config.json "
+                'beside it that has the published header\'s "transformer" entry.'
             )
         model = model.with_notes(
             f"its header has no config, so ComfyUI assumes settings that are not those of the published {family.title}"
@@ -54,15 +65,6 @@ def is_foreign_layout(model: StoredComponent) -> bool:
     return model.family is None and bool(model.config.keys() & {"_diffusers_version", "_class_name"})
 
 
-def is_renamed_by_comfy(model: StoredComponent) -> bool:
-    """Whether it has diffusers' names, and ComfyUI has others. Where ComfyUI converts those, it drops any scales."""
-    if model.family is None or not model.family.runs_in_comfy:
-        return False
-    if model.has_table:
-        return model.layout == "diffusers" and model.layout not in model.family.host_layouts
-    return not set(modules_of(model.tensors)).issuperset(model.family.markers[0])
-
-
 def for_bake(
     model: StoredComponent, layout: Layout | None, is_set: bool, keys: KeyFilter, mmap: bool
 ) -> StoredComponent:
@@ -74,7 +76,7 @@ def for_bake(
                 f"{text.printable(model.config.get('_class_name', 'its class'))} has no table here, so it keeps "
                 "diffusers' names: ComfyUI will not read the result, unless it uses those names too"
             )
-        return with_markers(model, in_header=is_set)
+        return with_markers(model, in_header=True) if is_set else with_scheduler_settings(model)
     in_diffusers = model.layout == "diffusers"
     alone = in_diffusers and lacks_second_folder(whole)
     if layout is None and is_set and (model.layout in family.kept_layouts or alone):

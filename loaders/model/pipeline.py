@@ -85,8 +85,7 @@ def with_markers(model: StoredComponent, in_header: bool = False) -> StoredCompo
         return model
     known = [name for name in _TITLES if name in settings]
     listed = " and ".join(_TITLES.get(name) or text.printable(name) for name in sorted(settings))
-    unread = "; ComfyUI's own loader will not follow that" if in_header or len(known) < len(settings) else ""
-    model = model.with_notes(f"its scheduler's config gives {listed}{unread}")
+    model = model.with_notes(f"its scheduler's config gives {listed}")
     if in_header:
         return replace(model, metadata=model.metadata | {SAMPLING: ",".join(sorted(settings))})
     markers: dict[str, LazyTensor] = {name: HeldTensor(torch.empty(0), model.label) for name in known}

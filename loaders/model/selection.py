@@ -16,7 +16,7 @@ _LEFT = ("left", "already quantized: left")
 
 
 def nearest_fitting(codec: Codec | None, shape: tuple[int, ...]) -> Codec | None:
-    while codec is not None and not codec.fits(shape):
+    while codec is not None and not codec.suits(shape):
         codec = codec.fallback()
     return codec
 
@@ -35,8 +35,17 @@ def select_layers(
             f"{component.label}: there is no linear layer to quantize; {cause}. Name some, such as "
             f"{text.some(linear, 1) or 'attn'}, in the include filter."
         )
+    if all(name in component.never_quantized for name in wanted):
+        raise WeightliftError(
+            f"{component.label}: there is no layer that a single file can have quantized, since "
+            f"{component.never_quantized[wanted[0]]}. Bake it without a format; or into a folder, with "
+            "--max-shard-size, for this pack's loaders."
+        )
     chosen, counts = {}, Counter[str]()
     for name in wanted:
+        if name in component.never_quantized:
+            counts[f"left in full precision: {component.never_quantized[name]}"] += 1
+            continue
         tensor, measured = tensors[name], codec.bits < 8 and is_measured_by_host(name)
         own = nearest_fitting(UNPACKED if measured else codec, shapes[name])
         if is_quantized(tensor) and not _gains(tensor, own):
@@ -65,9 +74,16 @@ def select_layers(
 
 
 def _gains(tensor: LazyTensor, codec: Codec | None) -> bool:
-    """Whether to round a quantized weight again: to make it smaller, or because it is fused, and must be anyway."""
+    """Whether to round a quantized weight again: into another kind of format, or as it is fused and must be anyway."""
     stored = stored_codec(tensor)
     if codec is None or (stored and not stored.decodes):
         return False
-    bits = stored.bits if stored else 8
-    return codec.bits < bits or (stored is not None and not isinstance(tensor, QuantizedWeight) and codec.bits == bits)
+    is_fused = stored is not None and not isinstance(tensor, QuantizedWeight)
+    return is_conversion(tensor, codec) or (is_fused and codec.bits == (stored.bits if stored else 8))
+
+
+def is_conversion(tensor: LazyTensor, codec: Codec) -> bool:
+    """Whether a quantized weight gains by this codec: it shrinks, or goes from FP8 to int8, which more cards run."""
+    stored = stored_codec(tensor)
+    bits, dtype = (stored.bits, stored.dtype) if stored else (8, tensor.spec.dtype)
+    return codec.bits < bits or (codec.bits == bits == 8 and dtype.is_floating_point > codec.dtype.is_floating_point)

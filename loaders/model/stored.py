@@ -8,10 +8,10 @@ from typing import Any
 from ..checkpoint import safe_json
 from ..checkpoint.discover import PIPELINE_FILES
 from ..checkpoint.filters import KeyFilter
-from ..checkpoint.lazy import HeldTensor, LazyTensor
+from ..checkpoint.lazy import LazyTensor
 from ..checkpoint.mapping import Checkpoint
-from ..checkpoint.provenance import held_loras, recorded_recipe
-from ..checkpoint.reading import QUANT_METADATA, quantized_layers
+from ..checkpoint.provenance import recorded_recipe
+from ..checkpoint.reading import QUANT_METADATA
 from ..common import WeightliftError, text
 from ..families import detect, modules_of
 from ..families.blocks import block_of
@@ -19,20 +19,27 @@ from ..families.completeness import missing_tensors, short_lists
 from ..families.experts import HIGH_NOISE, expert_named
 from ..families.names import is_adapter_key, unwrapped, weights_among
 from ..families.table import Family, Layout, hidden_width, split_leaf
-from ..lora.target import Target
-from ..quant.codec import DATA, OPTIONS, SCALE, options_tensor
-from ..quant.foreign import assumed_formats, check_not_foreign
+from ..families.wan import WAN
+from ..families.wan_variants import WAN_ANIMATE_2
+from ..quant.codec import SCALE
+from ..quant.foreign import check_not_foreign
+from ..quant.header_markers import with_header_markers
 from ..quant.recognise import find_quantized
+from ..quant.unmarked import check_unmarked
 from ..quant.unscaled import bare_layers, check_scales_present, mapped_scales
-from ..quant.weight import QuantizedWeight, has_scales, stored_bytes
+from ..quant.weight import QuantizedWeight, stored_bytes
 from .component import Component
 from .convert import convert
+from .row_order import ASSUMED, row_order
 
 COMFY_PREFIX = "model.diffusion_model."
+TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.embedders.", "text_encoders.", "text_encoder.")
 _PREFIXES = (
     *("", "model.model.", "diffusion_model.", "transformer.", "unet.", "model.", "net.", "net_ema."),
     *("base_model.model.", "dit.", "pipe.dit.", "model.net."),
 )
+_COMPANIONS = ("vae.", "first_stage_model.", "pretransform.", "text_encoders.", "conditioner.")
+_FEWEST_SHARE = 8  # at least one in this many of a model's matrices has a side as wide as its attention
 _ROLES = {"first_stage_model": "vae", "cond_stage_model": "text_encoder", "conditioner": "text_encoder"}
 _VAE_PARTS = ("encoder", "decoder", "quant_conv", "post_quant_conv", "conv1", "conv2", "per_channel_statistics", "bn")
 
@@ -47,6 +54,7 @@ class StoredComponent(Component):
     config: dict[str, Any]
     """Its config.json."""
     stored_layout: Layout
+    layout_is_assumed: bool
     files: tuple[Path, ...]
     notes: tuple[str, ...]
 
@@ -54,7 +62,8 @@ class StoredComponent(Component):
     def of(cls, checkpoint: Checkpoint, unwrap: bool | None = None) -> "StoredComponent":
         """`unwrap` takes training wrappers out of the names; by default only for a family that is known."""
         label, found, metadata = checkpoint.label, checkpoint.shard_set, checkpoint.metadata
-        stored = dict(checkpoint.lazy)
+        stored = with_header_markers(checkpoint.lazy, checkpoint.stored_names, metadata, label)
+        metadata.pop(QUANT_METADATA, None)
         plain = {unwrapped(name): tensor for name, tensor in stored.items()}
         if unwrap is None and plain.keys() != stored.keys():
             unwrap = _find_family(list(plain))[1] is not None
@@ -68,17 +77,20 @@ class StoredComponent(Component):
         mapped = mapped_scales(bare, scales.lazy) if scales else {}
         stored, prefix = stored | mapped, _find_family(list(stored))[0]
         inside = {name: tensor for name, tensor in stored.items() if name.startswith(prefix)}
-        tensors = {name.removeprefix(prefix): t for name, t in find_quantized(inside, metadata, label).items()}
+        tensors = {name.removeprefix(prefix): t for name, t in find_quantized(inside).items()}
         check_scales_present(tensors, label)
         others = {name: tensor for name, tensor in stored.items() if name not in inside}
-        others = _markers(metadata.pop(QUANT_METADATA, ""), others, label) | others
         model = Component.detected(label, tensors)
         if model.family and model.family.other_pipelines and found and (index := found.beside(PIPELINE_FILES[0])):
             is_other = str(safe_json.read_object(index).get("_class_name")).startswith(model.family.other_pipelines)
             model = replace(model, family=None) if is_other else model
-        config = _config(checkpoint, needed=model.family is not None)
-        model, notes = _with_row_order(model, config, metadata)
-        notes += assumed_formats(tensors, "quantization_config" in (*config, *metadata), label)
+        if model.family is WAN and _header_settings(metadata).get("model_type") == "animate2":  # nothing else shows it
+            model = replace(model, family=WAN_ANIMATE_2)
+        config, notes = _config(checkpoint, model)
+        layout = row_order(model, checkpoint, config)
+        model, notes = replace(model, layout=layout or model.layout), notes + ([] if layout else [ASSUMED])
+        by_modelopt = "quantization_config" in (*config, *metadata) or bool(found and found.modelopt_config)
+        notes += check_unmarked(tensors, label, [label, *metadata, *metadata.values()], by_modelopt)
         notes += [f"the scales are those of {scales.label}"] if scales and mapped else []
         return cls(
             **vars(model),
@@ -88,6 +100,7 @@ class StoredComponent(Component):
             metadata=metadata,
             config=config,
             stored_layout=model.layout,
+            layout_is_assumed=layout is None,
             files=(*checkpoint.files, *(scales.files if scales else ())),
             notes=(*checkpoint.notes, *notes),
         )
@@ -101,6 +114,13 @@ class StoredComponent(Component):
         """Whether it is another model than the family whose names it has."""
         family = self.family
         return bool(family and ((family.is_relative and family.is_relative(self.shapes)) or self.unknown_weights()))
+
+    def facts(self) -> dict[str, str]:
+        """For a new file's header, what its tensors do not show: the order of H3's rows, and which expert Wan is."""
+        family, expert = self.family, expert_of(self.checkpoint)
+        # An order that is only assumed stays so, unless the rows have been moved by it.
+        has_order = family and family.original_class and (self.layout != "comfy" or not self.layout_is_assumed)
+        return ({"layout": self.layout} if has_order else {}) | ({"expert": expert} if expert and family is WAN else {})
 
     def with_notes(self, *notes: str) -> "StoredComponent":
         return replace(self, notes=(*self.notes, *notes))
@@ -127,17 +147,13 @@ class StoredComponent(Component):
         """The same model under another layout's names, if its family has a table."""
         if self.family is None or not self.has_table:
             return self
-        tensors = convert(self.tensors, self.family, self.layout, layout, self._header_settings() | self.config)
+        tensors = convert(self.tensors, self.family, self.layout, layout, self.header_settings() | self.config)
         regrouped = self.family.original_class and self.layout == "original" != layout
         notes = ["its q, k and v rows were stored for each head in turn, and are regrouped"] if regrouped else []
         return replace(self, tensors=tensors, layout=layout).with_notes(*notes)
 
-    def _header_settings(self) -> dict[str, Any]:
-        try:
-            settings = safe_json.parse_object(self.metadata.get("config", "{}"), self.label).get("transformer")
-        except WeightliftError:  # other tools keep other things there
-            return {}
-        return settings if isinstance(settings, dict) else {}
+    def header_settings(self) -> dict[str, Any]:
+        return _header_settings(self.metadata)
 
     def missing(self) -> list[str]:
         """The tensors that the family's table shows to be missing."""
@@ -181,6 +197,11 @@ class StoredComponent(Component):
                     f"{text.some(missing, 2)}. It is a relative or a layout that Weightlift does not know: use the "
                     "single file that is published for ComfyUI, with ComfyUI's own loader."
                 )
+            if self.config and not replace(self, config={}).missing():
+                raise WeightliftError(
+                    f"{self.label} is incomplete, or its config.json is another model's: that has more blocks "
+                    f"({text.some(missing, 1)}). Put the right config.json beside it, or download all its files again."
+                )
             raise missing_error(self.label, missing)
 
     def check_is_model(self) -> None:
@@ -214,17 +235,12 @@ class StoredComponent(Component):
 
 def expert_of(checkpoint: Checkpoint) -> str:
     """Which of Wan 2.2's two experts a model's names, header or pipeline say that it is, if any."""
-    found, source = checkpoint.shard_set, (recorded_recipe(checkpoint.metadata, checkpoint.label) or {}).get("source")
+    found, recipe = checkpoint.shard_set, recorded_recipe(checkpoint.metadata, checkpoint.label) or {}
+    source = recipe.get("expert") or recipe.get("source")
     if found and found.folder.name == "transformer" and found.beside("transformer_2"):
         return HIGH_NOISE
     title = checkpoint.metadata.get("modelspec.title", "")
     return expert_named(checkpoint.label, str(source or ""), title, found.folder.name if found else "")
-
-
-def target_of(model: StoredComponent) -> Target:
-    """The model as LoRAs see it."""
-    held = held_loras(model.metadata, model.label)
-    return Target(model.shapes, layout=model.layout, expert=expert_of(model.checkpoint), held=held)
 
 
 def missing_error(label: str, names: list[str]) -> WeightliftError:
@@ -240,40 +256,36 @@ def _find_family(names: list[str]) -> tuple[str, Family | None]:
     for prefix in (COMFY_PREFIX,) if has_comfy_prefix else _PREFIXES:
         if family := detect(name.removeprefix(prefix) for name in names if name.startswith(prefix)):
             return prefix, family
-    return COMFY_PREFIX if has_comfy_prefix else "", None
+    if has_comfy_prefix or not any(name.startswith(_COMPANIONS) for name in names):
+        return COMFY_PREFIX if has_comfy_prefix else "", None
+    # A full checkpoint with a prefix of its own, as Stable Audio's and AuraFlow's are.
+    return next((p for p in ("model.model.", "model.", "net.") if any(name.startswith(p) for name in names)), ""), None
 
 
-def _config(checkpoint: Checkpoint, needed: bool) -> dict[str, Any]:
+def _header_settings(metadata: dict[str, str]) -> dict[str, Any]:
     try:
-        return checkpoint.config()
-    except WeightliftError:
-        if needed:
-            raise
+        settings = safe_json.parse_object(metadata.get("config", "{}"), "").get("transformer")
+    except WeightliftError:  # other tools keep other things there
         return {}
+    return settings if isinstance(settings, dict) else {}
 
 
-def _markers(listed: str, tensors: dict[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
-    """What the header says about the quantized layers among these tensors, as tensors that stay with them."""
-    layers = quantized_layers(listed, label) if listed else {}
-    return {
-        f"{layer}.{OPTIONS}": HeldTensor(options_tensor(own if isinstance(own, dict) else {"format": own}), label)
-        for layer, own in layers.items()
-        if f"{layer}.{DATA}" in tensors
-    }
-
-
-def _with_row_order(model: Component, config: dict[str, Any], metadata: dict[str, str]) -> tuple[Component, list[str]]:
-    """Tell the makers' layout from ComfyUI's where both have the same names, or note which is assumed."""
-    if model.family is None or not model.family.original_class or model.layout == "diffusers":
-        return model, []
-    recipe = recorded_recipe(metadata, model.label)
-    recorded = (recipe or {}).get("layout")
-    if recorded == "original" or (not recorded and config.get("_class_name") == model.family.original_class):
-        return replace(model, layout="original"), []
-    # Only ComfyUI's order is published with scales, but `bake` quantizes what it is given.
-    if recorded or (not recipe and any(map(has_scales, model.tensors.values()))):
-        return model, []
-    return model, [
-        "its q, k and v rows are assumed to be in ComfyUI's order. The makers' own shards interleave them per head: "
-        "keep their config.json beside those"
-    ]
+def _config(checkpoint: Checkpoint, model: Component) -> tuple[dict[str, Any], list[str]]:
+    """Its config.json, unless the weights show that it is another size's; and notes."""
+    try:
+        config = checkpoint.config()
+    except WeightliftError:
+        if model.family:
+            raise
+        return {}, []
+    heads, head = config.get("num_attention_heads"), config.get("attention_head_dim")
+    width = heads * head if type(heads) is int and type(head) is int else config.get("hidden_size", config.get("dim"))
+    if not (model.family and model.family.mappings and type(width) is int):
+        return config, []
+    sides = Counter(side for shape in model.shapes.values() if len(shape) == 2 for side in set(shape))
+    if not sides or _FEWEST_SHARE * sides[width] >= max(sides.values()):
+        return config, []
+    cause = f"its config.json is for another size of the model, {width} wide"
+    if model.family.needs_settings and "config" not in checkpoint.metadata:
+        raise WeightliftError(f"{model.label}: {cause}. Put this model's own config.json beside it.")
+    return {key: config[key] for key in config.keys() & {"_class_name"}}, [f"{cause}, and is left aside"]

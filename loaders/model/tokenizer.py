@@ -10,6 +10,8 @@ from typing import Any
 from ..checkpoint import safe_json
 from ..common import WeightliftError
 
+SENTENCEPIECE = "spiece_model"
+"""The tensor in which ComfyUI's files carry it."""
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6
 _CONTROLS = ("<pad>", "<s>", "</s>")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")

@@ -1,11 +1,9 @@
 """Files that other libraries have quantized, told by the names of their parts."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from ..checkpoint.lazy import LazyTensor
 from ..common import WeightliftError, text
-from .weight import QuantizedWeight
 
 # (the library, a part that only it writes, what else can load it)
 _LIBRARIES = (
@@ -33,14 +31,3 @@ def check_not_foreign(names: Collection[str], label: str) -> None:
             f"{label} is quantized by {library} (it has {text.printable(found[min(found)])}), which ComfyUI "
             f"cannot run. Use the model's bf16, FP8 or int8 convrot file{f', or {loader}' if loader else ''}."
         )
-
-
-def assumed_formats(tensors: Mapping[str, LazyTensor], has_quantization_config: bool, label: str) -> list[str]:
-    """A note for packed weights without markers. ModelOpt's and diffusers' have ComfyUI's parts in another order."""
-    names = sorted({t.codec.name for t in tensors.values() if isinstance(t, QuantizedWeight) and t.format_is_assumed})
-    if names and has_quantization_config:
-        raise WeightliftError(
-            f"{label} is quantized to {names[0]} by the tool in its quantization_config, such as ModelOpt, which packs "
-            f"it in another order than ComfyUI. Use the {names[0]} file that is published for ComfyUI, or the bf16 one."
-        )
-    return [f"its {name} layers have no markers, and are taken to be packed in ComfyUI's order" for name in names]

@@ -54,4 +54,5 @@ class QuantizedLinear(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: self.codec.pack(name, part) for name, part in self._parts().items()})
-        destination[prefix + OPTIONS] = options_tensor(self.codec.options(self.codec.always_fast))
+        fast = self.codec.always_fast and self.codec.has_kernel((self.out_features, self.in_features))
+        destination[prefix + OPTIONS] = options_tensor(self.codec.options(fast))

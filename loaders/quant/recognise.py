@@ -9,12 +9,12 @@ import torch
 
 from ..checkpoint import safe_json
 from ..checkpoint.lazy import LazyTensor
-from ..checkpoint.reading import QUANT_METADATA, quantized_layers
 from ..checkpoint.spec import Spec, as_buffer, is_wide_float
 from ..common import WeightliftError, text
 from . import CODECS, READ_ONLY
 from .bank import EXPERTS, Bank, one_expert
 from .codec import DATA, EXACT_MATMUL, OPTIONS, SCALE, Codec, MisfitError
+from .convrot import INT8_CONVROT
 from .passthrough import Passthrough
 from .scaled import Scaled, Tiled, tile_shape
 from .weight import QuantizedWeight, refusing
@@ -22,6 +22,8 @@ from .weight import QuantizedWeight, refusing
 _SPELLINGS = {"scale_weight": SCALE, "weight_scale_inv": SCALE, "fp8_scale": SCALE, "scale_input": "input_scale"}
 _NOT_PARTS = ("bias", "k_scale", "v_scale", "kv_scale", "output_scale", "_extra_state")  # none changes the weight
 _PART = re.compile(r"^weight_|^(?!input_).*(?:scale|zero)")
+# Formats whose name only says what the data's dtype and the scale's shape show.
+_BY_SCALE = re.compile(r"(?:int8|fp8|float8_e[45]m[23](?:fn)?)_(?:block|row|lode|channel)(?:wise|3d)|int8|fp8")
 _OLD_MARKER = "scaled_fp8"
 _HARMLESS = ("format", EXACT_MATMUL, EXPERTS, "orig_dtype", "orig_shape", "per_row", "per_channel")
 # What converters note about their own work.
@@ -30,9 +32,8 @@ _REMARKS = re.compile(
 )
 
 
-def find_quantized(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], label: str) -> dict[str, LazyTensor]:
+def find_quantized(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """The same model with each quantized weight as one entry, in place of its parts and markers."""
-    listed = quantized_layers(metadata[QUANT_METADATA], label) if QUANT_METADATA in metadata else {}
     dtype, found = main_dtype(tensors), dict[str, LazyTensor]()
     layers: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     unmarked: dict[str, Any] = {}
@@ -47,16 +48,17 @@ def find_quantized(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str
     for layer, own in layers.items():
         if not layer or DATA not in own:
             continue
-        name, options = f"{layer}.{DATA}", _options(layer, own.get(OPTIONS), listed)
+        name, options = f"{layer}.{DATA}", read_options(layer, own.get(OPTIONS))
         parts = {_SPELLINGS.get(leaf, leaf): tensor for leaf, tensor in own.items() if leaf != OPTIONS}
         narrow = not is_wide_float(own[DATA].spec.dtype)
         has_parts = any(map(_PART.search, parts)) or f"{layer}.{DATA}" in layers
+        marked = bool(options)
         assumed = "" if options.get("format") else _format_of(parts)
         options |= {"format": assumed} if assumed else {}
         if SCALE in parts or (narrow and (options or has_parts)):
             parts |= {f"{DATA}.{leaf}": tensor for leaf, tensor in layers.get(name, {}).items()}
             weight = quantized_weight(name, parts, options or unmarked, dtype)
-            weight.format_is_assumed = bool(assumed)
+            weight.is_marked = bool(unmarked) or marked
             found[name] = _checked(weight)
             for leaf in own.keys() - {DATA}:
                 del found[f"{layer}.{leaf}"]
@@ -74,8 +76,7 @@ def quantized_weight(
     name: str, parts: Mapping[str, LazyTensor], options: Mapping[str, Any], dtype: torch.dtype
 ) -> QuantizedWeight:
     stored = {leaf: part.spec for leaf, part in parts.items()}
-    if isinstance(nested := options.get("params"), dict):  # ComfyUI reads options from there too
-        options = nested | {key: value for key, value in options.items() if key != "params"}
+    options = _respelled(options, stored[DATA])
     with refusing(parts[DATA].label, name):
         codec = codec_for(stored, options)
     spec = Spec(codec.logical_shape(stored), codec.dtype if is_wide_float(codec.dtype) else dtype)
@@ -132,9 +133,22 @@ def main_dtype(tensors: Mapping[str, LazyTensor]) -> torch.dtype:
     return counts.most_common(1)[0][0] if counts else torch.bfloat16
 
 
-def _options(layer: str, stored: LazyTensor | None, listed: Mapping[str, Any]) -> dict[str, Any]:
-    if stored is not None:
-        raw = bytes(as_buffer(stored.read()))
-        return safe_json.parse_object(raw, f"{stored.label}: {text.printable(layer)}.{OPTIONS}") if any(raw) else {}
-    options = listed.get(layer, listed.get(layer.removeprefix("model.diffusion_model."), {}))
-    return dict(options) if isinstance(options, dict) else {"format": options}
+def read_options(layer: str, marker: LazyTensor | None) -> dict[str, Any]:
+    raw = bytes(as_buffer(marker.read())) if marker else b""
+    return (
+        safe_json.parse_object(raw, f"{marker.label}: {text.printable(layer)}.{OPTIONS}") if marker and any(raw) else {}
+    )
+
+
+def _respelled(options: Mapping[str, Any], data: Spec) -> dict[str, Any]:
+    """Other converters' markers in ComfyUI's words."""
+    nested = options.get("params")  # ComfyUI reads options from there too
+    own = (nested if isinstance(nested, dict) else {}) | {
+        key: value for key, value in options.items() if key != "params"
+    }
+    own = {key.replace("quarot", "convrot"): value for key, value in own.items()}
+    if isinstance(own.get("format"), str) and _BY_SCALE.fullmatch(own["format"]):
+        own["format"] = None
+    if not own.get("format") and own.get("convrot") and data.dtype == INT8_CONVROT.dtype:
+        own["format"] = INT8_CONVROT.host_name
+    return own

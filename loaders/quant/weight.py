@@ -16,8 +16,8 @@ from .codec import DATA, EXACT_MATMUL, OPTIONS, Codec, MisfitError, options_tens
 class QuantizedWeight(LazyTensor):
     """Reads as the weight that its parts stand for. `spec` has its logical shape, and the dtype to dequantize to."""
 
-    format_is_assumed = False
-    """Whether the file has no marker for it, and other tools pack the same parts in another order."""
+    is_marked = True
+    """Whether its file says in which format it is. ComfyUI's own loader reads no other."""
 
     def __init__(
         self, name: str, codec: Codec, spec: Spec, parts: Mapping[str, LazyTensor], options: Mapping[str, Any]

@@ -20,6 +20,7 @@ from ...loaders.common import Progress, text
 from ...loaders.execute.executor import Executor
 from ...loaders.execute.storage import store_plan
 from ...loaders.model.component import Component
+from ...loaders.model.runnable import runnable
 from ...loaders.model.stored import StoredComponent
 from ...loaders.plan import Plan, Policy, Step, plan
 from ...loaders.quant.codec import OPTIONS
@@ -33,7 +34,7 @@ from .fill import check_unused, fill
 from .gathered import gather_private
 from .layers import PREFIX, multiply_exactly, owned, owner, put, takes_quantized
 from .mixins import with_patcher_mixin
-from .prediction import apply_markers
+from .prediction import UNREAD_MARKERS, apply_markers
 from .resident import KeepsOriginals
 
 DEQUANTIZED = "weightlift_dequantized"
@@ -57,8 +58,9 @@ class Built:
 def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: Progress) -> Built:
     """`weights` is under ComfyUI's names where its family has a table."""
     device = comfy.model_management.get_torch_device()
+    weights, changes = runnable(weights)
     for tensor in weights.tensors.values():
-        if codec := stored_codec(tensor):
+        if dtype is None and (codec := stored_codec(tensor)):
             session.require_codec(codec, weights.label)
     made = plan(weights, {}, _policy(weights, dtype, device, keep_quantized=True))
     tensors = read_tensors(made, views.is_dynamic(device), progress)
@@ -80,11 +82,13 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
     del tensors
     built, compute = _choose_dtypes(detected, dtype, device)
     model = _unfilled_model(detected, weights.prefix, beside)
+    stock_type = model.model_type
     given = detected.config.process_unet_state_dict(detected.tensors)
     given = detected.unused | fill(model.diffusion_model, given, quantized, built, compute, weights.label)
     taken = {*apply_markers(model, {*beside, *weights.tensors}), *filter(_BESIDE.match, (*beside, *given))}
     taken -= {name for name in taken if name.startswith("cc_") and not hasattr(model, "cc_projection")}
     unused = {name: tuple(tensor.shape) for name, tensor in given.items() if name not in taken}
+    notes += [UNREAD_MARKERS] if model.model_type != stock_type else []
     check_unused(unused, model.diffusion_model, weights)
     notes[0] = f"{type(detected.config).__name__}, computing in {text.dtype_name(compute)}; {notes[0]}"
     del detected, given  # so that a weight which is replaced below is freed
@@ -100,7 +104,7 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
     patcher.set_attachments(DEQUANTIZED, sum(has_scales(step.source) and not step.codec for step in made.steps))
     notes += downcast(patcher, "auto", progress)
     gather_private(patcher)
-    return Built(patcher, unused, taken, [*notes, *made.notes])
+    return Built(patcher, unused, taken, [*notes, *changes, *made.notes])
 
 
 def _unfilled_model(detected: Detected, prefix: str, beside: dict[str, torch.Tensor]) -> Any:
@@ -120,7 +124,7 @@ def _result(step: Step, tensors: dict[str, torch.Tensor]) -> QuantizedWeight:
         return step.source
     assert step.codec is not None
     parts = {leaf: lazy.wrap(tensors[step.part_name(leaf)], step.source.label) for leaf in step.parts()}
-    return QuantizedWeight(step.name, step.codec, step.source.spec, parts, step.codec.options(step.fast_matmul))
+    return QuantizedWeight(step.name, step.codec, step.source.spec, parts, step.options)
 
 
 def read_tensors(made: Plan, dynamic: bool, progress: Progress) -> dict[str, torch.Tensor]:
@@ -156,7 +160,7 @@ def _policy(weights: Component, asked: torch.dtype | None, device: torch.device,
         stored = first.parts.values() if isinstance(first, QuantizedWeight) else [tensor]
         if not all(session.can_hold(part.spec.dtype, device) for part in stored):
             own[name] = asked or torch.bfloat16
-        elif has_scales(tensor) and not (keep_quantized and is_quantized(tensor)):
+        elif has_scales(tensor) and (asked or not (keep_quantized and is_quantized(tensor))):
             own[name] = asked or exact or tensor.spec.dtype
     return Policy(dtype=asked, dtypes=own)
 

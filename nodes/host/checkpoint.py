@@ -19,7 +19,7 @@ from ...loaders.model.pipeline import (
     with_scheduler_settings,
     with_second_folder,
 )
-from ...loaders.model.stored import StoredComponent, expert_of
+from ...loaders.model.stored import StoredComponent
 from . import encoders, session
 from .build import Built, build_model
 from .misfit import HostMisfitError, explain, unused_weights_error
@@ -52,7 +52,7 @@ def load_checkpoint(found: ShardSet, dtype: torch.dtype | None, keys: KeyFilter,
         built = build_model(converted, dtype, session.progress_bar())
     except HostMisfitError as misfit:
         raise explain(misfit, converted) from None
-    remember(built.patcher, Source(weights.label, converted.metadata, expert_of(weights.checkpoint)))
+    remember(built.patcher, Source.of(converted, keys))
     loaded = Loaded(
         built.patcher, [weights.summary(), *built.notes, *converted.notes, *_left_out(weights, built, keys)]
     )
@@ -99,12 +99,12 @@ def _part_prefixes(config: Any) -> dict[str, tuple[str, ...]]:
 
 def _bundled(weights: StoredComponent, config: Any, keys: KeyFilter) -> dict[str, Callable[[], Any]]:
     others = weights.kept_others(keys)
-    kept = weights.checkpoint.select(
-        [name for name in weights.checkpoint if name not in weights.others or name in others]
-    )
+    kept = {name: t for name, t in weights.checkpoint.lazy.items() if name not in weights.others} | others
     prefixes = _part_prefixes(config)
     present = (part for part in prefixes if any(name.startswith(prefixes[part]) for name in others))
-    return {part: partial(encoders.load_bundled, kept, part.lower()) for part in present}
+    return {
+        part: partial(encoders.load_bundled, kept, weights.metadata, weights.label, part.lower()) for part in present
+    }
 
 
 def _from_pipeline(found: ShardSet, weights: StoredComponent, keys: KeyFilter) -> dict[str, Callable[[], Any]]:

@@ -9,6 +9,7 @@ from ...loaders.common import WeightliftError
 from . import views
 from .contract import Patcher
 from .mixins import with_patcher_mixin
+from .readers import with_readable_weights
 from .resident import KeepsOriginals
 from .source import remember, source_of
 from .tree import Originals
@@ -48,6 +49,7 @@ def adopt(patcher: Patcher) -> None:
     how = Originals.of(patcher), patcher.load_device, patcher.is_dynamic(), views.storage_options(patcher)
     patcher.cached_patcher_init = _fresh, how
     with_patcher_mixin(patcher, views.CopiesBeforeWriting)
+    with_readable_weights(patcher)
 
 
 def _fresh(

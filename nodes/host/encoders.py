@@ -1,7 +1,7 @@
 """CLIP and VAE objects, built by the host's loaders from our tensors and checked for completeness."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,13 @@ import comfy.model_management
 import comfy.sd
 import torch
 
+from ...loaders.checkpoint.lazy import LazyTensor
 from ...loaders.checkpoint.mapping import Checkpoint
 from ...loaders.common import Progress, WeightliftError, text
-from ...loaders.families.companions import text_encoder_names, vae_names
+from ...loaders.families.companions import needs_sentencepiece, text_encoder_names, vae_names
+from ...loaders.model.runnable import runnable
 from ...loaders.model.stored import StoredComponent, missing_error
-from ...loaders.model.tokenizer import sentencepiece_model
+from ...loaders.model.tokenizer import SENTENCEPIECE, sentencepiece_model
 from ...loaders.plan import Policy, plan
 from . import folders, session, views
 from .build import read_tensors
@@ -30,10 +32,11 @@ class UnknownPartError(WeightliftError):
     """The files are whole, but the host has no model that they fit."""
 
 
-def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress) -> Any:
+def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, notes: list[str] | None = None) -> Any:
+    """`notes` gets a line for each change that the stored weights needed."""
     label = " + ".join(checkpoint.label for checkpoint in checkpoints)
     dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
-    parts = [_encoder_tensors(checkpoint, dynamic, progress) for checkpoint in checkpoints]
+    parts = [_encoder_tensors(checkpoint, dynamic, progress, notes) for checkpoint in checkpoints]
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
     return _checked(
         lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type),
@@ -47,27 +50,32 @@ def load_vae(checkpoint: Checkpoint) -> Any:
     return _checked(lambda: comfy.sd.VAE(sd=tensors, metadata=checkpoint.metadata), tensors.values(), checkpoint.label)
 
 
-def load_bundled(checkpoint: Checkpoint, part: str) -> Any:
+def load_bundled(stored: Mapping[str, LazyTensor], metadata: dict[str, str], label: str, part: str) -> Any:
     """The `clip` or the `vae` of a full checkpoint."""
-    tensors = {name: tensor.load() for name, tensor in checkpoint.lazy.items()}
+    tensors = {name: tensor.load() for name, tensor in stored.items()}
 
     def load() -> Any:
         wanted = {"output_vae": part == "vae", "output_clip": part == "clip", "output_model": False}
         loaded = comfy.sd.load_state_dict_guess_config(
-            tensors, embedding_directory=folders.embeddings(), metadata=checkpoint.metadata, **wanted
+            tensors, embedding_directory=folders.embeddings(), metadata=dict(metadata), **wanted
         )
         return loaded[1 if part == "clip" else 2]
 
-    return _checked(load, tensors.values(), f"{checkpoint.label} (its {part.upper()})")
+    return _checked(load, tensors.values(), f"{label} (its {part.upper()})")
 
 
-def _encoder_tensors(checkpoint: Checkpoint, dynamic: bool, progress: Progress) -> dict[str, torch.Tensor]:
+def _encoder_tensors(
+    checkpoint: Checkpoint, dynamic: bool, progress: Progress, notes: list[str] | None
+) -> dict[str, torch.Tensor]:
     weights = StoredComponent.of(checkpoint, unwrap=True)
     weights.check_is_model()
     if weights.family:
         raise WeightliftError(
             f"{checkpoint.label} is a {weights.family.title} model, not a text encoder. Use Load Sharded Checkpoint."
         )
+    weights, changes = runnable(weights)
+    if notes is not None:
+        notes += changes
     names = text_encoder_names(weights.tensors)
     renamed = replace(weights, tensors={names[name]: tensor for name, tensor in weights.tensors.items()})
     made = plan(renamed, {}, Policy(dtypes=to_dequantize(renamed.tensors)))
@@ -77,8 +85,9 @@ def _encoder_tensors(checkpoint: Checkpoint, dynamic: bool, progress: Progress) 
     # ComfyUI's own files carry the SentencePiece model as a tensor; a pipeline keeps it beside the encoder.
     found = checkpoint.shard_set
     assert found is not None
-    if "spiece_model" not in tensors and (model := sentencepiece_model(found.folder, found.pipeline)):
-        tensors["spiece_model"] = torch.frombuffer(bytearray(model), dtype=torch.uint8)
+    needed = SENTENCEPIECE not in tensors and needs_sentencepiece(tensors)
+    if needed and (model := sentencepiece_model(found.folder, found.pipeline)):
+        tensors[SENTENCEPIECE] = torch.frombuffer(bytearray(model), dtype=torch.uint8)
     return tensors
 
 

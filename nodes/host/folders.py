@@ -2,8 +2,10 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import folder_paths
 
@@ -52,9 +54,11 @@ def resolve(name: object, kinds: Sequence[str]) -> Path:
     if not isinstance(name, str) or name.startswith(_PLACEHOLDER):
         raise WeightliftError(f"No file is chosen. Put files in {_where(kinds)}, press R to refresh, and pick one.")
     relative = name.replace("\\", "/").removeprefix("./")
-    kind, _, rest = relative.partition("/")
-    places = [(root, relative) for _, root in _roots(kinds)]
-    places += [(root, rest) for own, root in _roots(kinds) if own == kind and rest]
+    roots = _roots(kinds)
+    places = [(root.path, relative) for root in roots]
+    for root in roots:
+        leads = (lead for lead in (f"{root.title}/", f"{root.kind}/") if relative.startswith(lead) and relative != lead)
+        places += [(root.path, relative.removeprefix(lead)) for lead in leads]
     if not all(stays_inside(part) for _, part in places):  # joining an absolute part would drop the root
         raise WeightliftError(f"'{text.printable(name)}' points outside the model folders. Put it in {_where(kinds)}.")
     candidates = [root / part for root, part in places]
@@ -102,8 +106,8 @@ def embeddings() -> list[str]:
     return list(folder_paths.get_folder_paths("embeddings"))
 
 
-def output_stem(prefix: str) -> Path:
-    """A name in the output folder that is not taken, numbered as stock's save nodes do."""
+def output_stem(prefix: str, kinds: Sequence[str]) -> Path:
+    """A name in the output folder, numbered as stock's save nodes do, that these kinds of folder lack too."""
     if not stays_inside(prefix):
         raise WeightliftError(
             f"'{text.printable(prefix)}' points outside the output folder. Use one such as diffusion_models/baked."
@@ -114,13 +118,19 @@ def output_stem(prefix: str) -> Path:
         for earlier in Path(folder).glob(f"{glob.escape(name)}_*_"):
             if earlier.is_dir():
                 recover(earlier)
-    return Path(folder, f"{name}_{counter:05}_")
+    roots, own = [root.path.absolute() for root in _roots(kinds)], Path(folder).absolute()
+    # Earlier saves may have been moved there, with their subfolder or without.
+    subfolders = [Path(), *(own.relative_to(root) for root in roots if own.is_relative_to(root))]
+    stems = (f"{name}_{number:05}_" for number in count(counter))
+    places = [root / subfolder for root in roots for subfolder in subfolders]
+    free = (s for s in stems if not any(os.path.lexists(p / f"{s}{e}") for p in places for e in ("", ".safetensors")))
+    return Path(folder, next(free))
 
 
 def whereabouts(path: Path, kinds: Sequence[str]) -> str:
     """Where a saved file or folder is, and how a loader of these kinds of model gets it."""
     place = Path("output", os.path.relpath(path, folder_paths.get_output_directory())).as_posix()
-    if any(root.absolute() in path.absolute().parents for _, root in _roots(kinds)):
+    if any(root.path.absolute() in path.absolute().parents for root in _roots(kinds)):
         return f"it is {place}; press R, and the loaders list it"
     listed = "clip" if kinds is ENCODERS else kinds[0]
     return (
@@ -128,11 +138,22 @@ def whereabouts(path: Path, kinds: Sequence[str]) -> str:
     )
 
 
-def _roots(kinds: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    if kinds is CALIBRATIONS:  # the host has no such kind
-        homes = folder_paths.models_dir, folder_paths.get_output_directory()
-        return ((kinds[0], Path(home, kinds[0])) for home in homes)
-    return ((kind, Path(root)) for kind in kinds for root in folder_paths.get_folder_paths(kind))
+class _Root(NamedTuple):
+    kind: str
+    path: Path
+    title: str
+    """What an entry starts with if an earlier folder has its name too."""
+
+
+def _roots(kinds: Sequence[str]) -> list[_Root]:
+    output, roots = Path(folder_paths.get_output_directory()), []
+    for kind in kinds:
+        # The host has no such kind as calibrations.
+        own = [Path(folder_paths.models_dir, kind), output / kind] if kinds is CALIBRATIONS else None
+        for number, path in enumerate(own or map(Path, folder_paths.get_folder_paths(kind)), 1):
+            title = kind if number == 1 else f"output/{path.name}" if path.parent == output else f"{kind} ({number})"
+            roots.append(_Root(kind, path, title))
+    return roots
 
 
 def _listed(kinds: Sequence[str], components: tuple[str, ...]) -> list[str]:
@@ -146,13 +167,14 @@ def _listed(kinds: Sequence[str], components: tuple[str, ...]) -> list[str]:
 
 
 def _entries(kinds: Sequence[str], components: tuple[str, ...], visited: Stamps) -> list[str]:
-    """One entry for each set. Where an earlier kind of folder has the same name, the entry starts with its kind."""
-    entries: dict[str, str] = {}
-    for kind, root in _roots(kinds):
+    """One entry for each set. Where an earlier folder has the same name, the entry starts with its own folder's."""
+    entries: dict[str, Path] = {}
+    for kind, root, title in _roots(kinds):
         for name in list_sets(root, components, visited):
             wanted = kind != "diffusers" or components is LISTED_MODELS or Path(name).parent.name in components
-            if wanted and entries.setdefault(name, kind) != kind:
-                entries[f"{kind}/{name}"] = kind
+            first = entries.setdefault(name, root) if wanted else root
+            if first != root and (first / name).resolve() != (root / name).resolve():
+                entries[f"{title}/{name}"] = root
     return sorted(entries, key=lambda name: text.natural(name.lower())) or [f"{_PLACEHOLDER}models/{kinds[0]})"]
 
 

@@ -119,7 +119,7 @@ def component(patcher: Patcher, prefix: str) -> Component:
         plain[key] = quantized.get(key) or wrap(tensor, _LABEL)
     plain |= {key: wrap(value, _LABEL) for key, value in settings.of_model(patcher, prefix).items()}
     parts = {key.removesuffix(DATA) + leaf for key, weight in quantized.items() for leaf in weight.parts}
-    found = quantized | find_quantized({key: t for key, t in plain.items() if key not in parts}, {}, _LABEL)
+    found = quantized | find_quantized({key: t for key, t in plain.items() if key not in parts})
     linear = frozenset(f"{path}.weight" for path, module in root.named_modules() if is_linear(module))
     return Component.detected(_LABEL, {key: found[key] for key in plain if key in found}, linear)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import comfy.utils
 import torch
@@ -15,6 +16,7 @@ from ...loaders.offload.blocks import as_parameter, leaves, with_leaves
 from ...loaders.plan import Policy, plan
 from . import dtypes, layers, patches, session, views
 from .contract import Patcher
+from .failures import all_applied
 
 
 class MergedWeights:
@@ -67,6 +69,15 @@ def merge(
     return replace(ours if len(tensors) > len(keys) / 2 else by_host, tensors=weights)
 
 
+def _patched(patcher: Patcher, key: str, device: torch.device) -> Any:
+    pending = patcher.patches[key]
+    try:
+        with all_applied(key, pending) as patcher.patches[key]:
+            return patcher.patch_weight_to_device(key, device_to=device, return_weight=True)
+    finally:
+        patcher.patches[key] = pending
+
+
 def _by_host(
     patcher: Patcher, keys: list[str], device: torch.device, storage: str, progress: Progress | None
 ) -> Stored:
@@ -83,7 +94,7 @@ def _by_host(
         for key in keys:
             for leaf in leaves(base[key]):
                 lazy.check(leaf)
-            patched = patcher.patch_weight_to_device(key, device_to=device, return_weight=True)
+            patched = _patched(patcher, key, device)
             for name, old, new in zip(names[key], leaves(base[key]), leaves(patched), strict=True):
                 lazy.release(old)
                 yield name, layers.storable(new.cpu().to(old.dtype).reshape(old.shape))

@@ -16,6 +16,7 @@ from ...loaders.lora import adapters
 from ...loaders.lora.merge import merge_in_place, merge_whole
 from ...loaders.lora.patch import OpaquePatch, Patches, WeightPatch, WeightPatches, needs_whole, patched_shape
 from .contract import Patcher
+from .failures import all_applied
 from .tree import Originals
 
 _CALLBACK = "weightlift_skipped_patches"
@@ -123,7 +124,8 @@ def opaque_patch(key: str, pending: Sequence[tuple[Any, ...]], shape: tuple[int,
     """Pending patches as one that the host applies."""
 
     def apply(weight: torch.Tensor, strength: float) -> Any:
-        return comfy.lora.calculate_weight([(own * strength, *rest) for own, *rest in pending], weight, key)
+        with all_applied(key, [(own * strength, *rest) for own, *rest in pending]) as patches:
+            return comfy.lora.calculate_weight(patches, weight, key)
 
     after = comfy.lora.calculate_shape(pending, torch.empty(shape, device="meta"), key)
     return OpaquePatch(apply, identity(pending), tuple(after)), 1.0

@@ -10,6 +10,8 @@ import torch
 from ...loaders.model.pipeline import V_PREDICTION, ZERO_TERMINAL_SNR
 from .contract import Patcher
 
+UNREAD_MARKERS = "it is sampled as v-prediction; after ComfyUI's own loader, that takes ModelSamplingDiscrete"
+
 
 def apply_markers(model: Any, names: Collection[str]) -> list[str]:
     """Make a fresh model follow the markers among these names, and return those. The host reads them only for SDXL."""
@@ -22,6 +24,10 @@ def apply_markers(model: Any, names: Collection[str]) -> list[str]:
     config.sampling_settings = config.sampling_settings | ({"zsnr": True} if ZERO_TERMINAL_SNR in markers else {})
     model.model_sampling = comfy.model_base.model_sampling(config, model.model_type)
     return markers
+
+
+def is_marker(name: str) -> bool:
+    return name in (V_PREDICTION, ZERO_TERMINAL_SNR) or name.startswith("edm_")
 
 
 def markers_of(patcher: Patcher) -> dict[str, torch.Tensor]:

@@ -43,6 +43,10 @@ def use_mmap() -> bool:
     return not comfy.cli_args.args.disable_mmap
 
 
+def keeps_metadata_out() -> bool:
+    return bool(comfy.cli_args.args.disable_metadata)
+
+
 def cache(read_only: bool = False) -> "Cache":
     """Beside the models, which is where people have room. ComfyUI empties its temp folder at every start."""
     from ...loaders.execute.cache import Cache
@@ -89,6 +93,11 @@ def can_hold(dtype: torch.dtype, device: torch.device) -> bool:
 def require_codec(codec: "Codec", label: str) -> None:
     if not codec.host_name:
         raise WeightliftError(f"{label} is quantized, and does not say in which format. Use its bf16 or fp16 version.")
+    if codec.host_name not in comfy.quant_ops.QUANT_ALGOS and not codec.decodes:
+        raise WeightliftError(
+            f"{label}: this ComfyUI cannot run {text.printable(codec.host_name)} weights. If that is a new format of "
+            "ComfyUI's, update it. If it is another pack's, use that pack's loader, or the model's bf16 version."
+        )
     if codec.host_name not in comfy.quant_ops.QUANT_ALGOS:
         raise WeightliftError(
             f"{label}: this ComfyUI cannot run {text.printable(codec.host_name)} weights. "

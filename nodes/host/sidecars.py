@@ -21,6 +21,7 @@ from .contract import Patcher, PatcherMixin
 from .derive import OUR_INJECTION, derive
 from .mixins import with_patcher_mixin
 from .patches import StackAdapter
+from .readers import with_readable_weights
 from .scheduled import check_constant
 from .tree import INJECTED
 
@@ -83,6 +84,7 @@ def remove_sidecars(patcher: Patcher, keys: Collection[str]) -> None:
 
 
 def guard_loras(clone: Patcher) -> None:
+    with_readable_weights(clone)
     clone.set_injections(OUR_INJECTION, [PatcherInjection(_inject, _eject)])
     if not clone.get_callbacks(CallbacksMP.ON_CLONE, OUR_INJECTION):
         clone.add_callback_with_key(CallbacksMP.ON_CLONE, OUR_INJECTION, _start_ejected)
@@ -164,13 +166,23 @@ class HasSidecars(PatcherMixin):
         return dict.fromkeys(sidecar_patches(self), self.load_device)
 
     def add_patches(self, patches: Any, strength_patch: float = 1.0, strength_model: float = 1.0) -> Any:
-        """A model merge scales the weight so far, and these LoRAs are part of it."""
+        """A model merge works on the weight so far, and these LoRAs are part of it: they become pending patches."""
+        merged = {key for key, value in patches.items() if strength_model != 1 or isinstance(value, list)}
+        if folded := {key: adapter for key, adapter in _as_patches(self).items() if key in merged} if merged else {}:
+            super().add_patches(folded)
+            remove_sidecars(self, folded)
+            self.size = 0
         accepted = super().add_patches(patches, strength_patch, strength_model)
         scaled = sidecar_patches(self)
-        if strength_model != 1 and (keys := scaled.keys() & set(accepted)):
+        if strength_model != 1 and (keys := scaled.keys() & set(accepted)):  # those that follow the steps
             scaled |= {key: [(patch, own * strength_model) for patch, own in scaled[key]] for key in keys}
             self.set_attachments(_SIDECARS, _Sidecars(scaled))
         return accepted
+
+    def model_state_dict(self, filter_prefix: str | None = None) -> Any:
+        if filter_prefix:  # Extract and Save Lora asks so
+            check_constant(self)
+        return super().model_state_dict(filter_prefix)
 
     def model_size(self) -> int:
         if not self.size:
@@ -221,6 +233,12 @@ class HasSidecars(PatcherMixin):
         return ModelPatcher.state_dict_for_saving(
             self.folded() if sidecar_patches(self) else self, *arguments, **options
         )
+
+    def model_state_dict_for_saving(self, model: Any = None, *arguments: Any, **options: Any) -> Any:
+        """A CLIP is saved through this alone."""
+        if model is None and sidecar_patches(self):
+            return self.folded().model_state_dict_for_saving(None, *arguments, **options)  # type: ignore[attr-defined]
+        return super().model_state_dict_for_saving(model, *arguments, **options)  # type: ignore[misc]
 
     def get_key_patches(self, filter_prefix: str | None = None) -> Any:
         if filter_prefix:  # a model merge asks so; the host's hooks ask for all, and leave sidecars running

@@ -9,6 +9,7 @@ import torch
 from ...loaders.checkpoint.provenance import held_loras
 from ...loaders.families.links import Link
 from ...loaders.families.table import split_leaf
+from ...loaders.lora.encoders import EncoderTarget
 from ...loaders.lora.target import Target
 from . import layers
 from .contract import Patcher
@@ -21,12 +22,12 @@ def model_target(patcher: Patcher) -> Target:
         _links(comfy.lora.model_lora_keys_unet(patcher.model, {}), shapes, layers.PREFIX),
         source_of(patcher),
     )
-    return Target(shapes, aliases, expert=source.expert, held=held_loras(source.metadata, source.label or "This model"))
+    return Target(shapes, aliases, expert=source.expert, held=held_loras(source.metadata, source.name or "This model"))
 
 
 def clip_target(patcher: Patcher) -> Target:
     shapes = layers.component(patcher, "").shapes
-    return Target(shapes, _links(comfy.lora.model_lora_keys_clip(patcher.model, {}), shapes, ""))
+    return EncoderTarget(shapes, _links(comfy.lora.model_lora_keys_clip(patcher.model, {}), shapes, ""))
 
 
 def _links(aliases: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], prefix: str) -> Iterator[Link]:

@@ -185,7 +185,7 @@ def test_the_header_records_the_recipe_without_paths(tmp_path, recipe):
     bake(recipe, tmp_path / "out.safetensors")
     metadata = Checkpoint(tmp_path / "out.safetensors").metadata
     record = json.loads(metadata["weightlift"])
-    assert (record["format_version"], record["source"]) == (1, "source")
+    assert (record["format_version"], record["source"]) == (1, "diffusion_pytorch_model")
     assert record["loras"] == [{"file": "lora.safetensors", "strength": 0.5, "blocks": ""}]
     assert tmp_path.name not in json.dumps(metadata)
 

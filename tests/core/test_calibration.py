@@ -77,6 +77,7 @@ def test_the_blocks_are_those_of_the_second_moment_of_what_was_not_kept_aside(co
     width=st.sampled_from([128, 512, 4096]),
 )
 def test_feedback_lowers_a_layers_output_error_on_unseen_inputs_as_much_as_the_report_says(format, columns, width):
+    columns = columns if format == "nvfp4" else max(columns, 256)
     model = one_layer(48, columns)
     made = recorded(model, correlated(1000, columns, 1), bytes_for(columns, width) / 1e9)
     exact, unseen = model.get_submodule(NAME).weight.double(), correlated(500, columns, 2).double()

@@ -248,10 +248,8 @@ def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout)
     up_name = next(name for name in fused if "lora_B" in name)
     for other in (torch.cat([up[:256], -up[256:]]), up[:200], torch.cat([up[:-2], -up[-2:]])):
         differing = fused | split | {up_name: other}
-        assert_close(baked(baked(base, differing), layout="diffusers"), expected)
-        assert "twice with different values" in Recipe(base, [differing]).plan().notes[2]
         with refused("img_attn.qkv", "different values"):
-            Recipe(base, [differing], strict=True).plan()
+            Recipe(base, [differing]).plan()
     with refused("img_attn.qkv", "not clear which one counts"):
         baked(base, fused | {name: tensor for name, tensor in split.items() if "to_q" in name})
     lengths, whole = torch.rand(384, 1) + 1, up_name.replace("lora_B.weight", "dora_scale")

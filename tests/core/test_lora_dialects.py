@@ -86,6 +86,20 @@ def test_peft_folders_merge_as_peft_does(tmp_path, config):
     assert_close(baked(tmp_path), model.merge_and_unload().state_dict())
 
 
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora"])
+def test_an_adapter_that_started_as_a_part_of_the_base_is_refused_until_peft_converts_it(tmp_path, start):
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=["up"], init_lora_weights=start)
+    model = get_peft_model(toy.holding(WEIGHTS), config)
+    config.init_lora_weights = True
+    model.save_pretrained(tmp_path / "start")
+    config.init_lora_weights = start
+    trained(model).save_pretrained(tmp_path / "as_trained")
+    with refused("adapter_config.json", start, "path_initial_model_for_weight_conversion"):
+        baked(tmp_path / "as_trained")
+    model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
+    assert_close(baked(tmp_path / "plain"), model.merge_and_unload().state_dict(), 1e-5)
+
+
 @pytest.mark.parametrize("by_pipeline", [False, True])
 def test_alpha_in_diffusers_metadata(tmp_path, by_pipeline):
     import diffusers

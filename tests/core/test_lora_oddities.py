@@ -61,6 +61,17 @@ def test_wrappers_before_or_inside_a_prefix_do_not_matter(holder, wrappers, dial
         ({"alpha": ".5"}, None, 0.125),
         ({"alpha": "8", "use_rslora": "True"}, None, 4.0),
         ({"lora_config": '{"r": 4, "lora_alpha": 8}'}, None, 2.0),
+        ({"alpha": "8", "lora_rank": "4"}, None, 2.0),
+        ({"alpha": "8", "alpha_baked": "false"}, None, 2.0),
+        ({"alpha": "8", "lora_rank": "8"}, None, 1.0),
+        ({"alpha": "8", "lora_alpha": "4"}, None, 1.0),
+        ({"alpha": "8", "baked_scale": "0.0625"}, None, 1.0),
+        ({"alpha": "8", "ss_network_dim": "Dynamic"}, None, 1.0),
+        ({"alpha": "8", "note": "alpha folded into lora_B"}, None, 1.0),
+        ({"alpha": "8", "ss_training_comment": "dimension is resized from 32 to 4; None"}, None, 1.0),
+        ({"alpha": "0.5", "merge_method": "weighted_sum"}, None, 1.0),
+        ({"lora_adapter_metadata": '{"r": 4, "lora_alpha": 12}', "converted_layout": "comfyui"}, None, 1.0),
+        ({"lora_adapter_metadata": '{"r": 4, "lora_alpha": 12, "use_rslora": true}'}, 2.0, 1.0),
         ({"alpha": "high"}, None, 1.0),
         ({"ss_network_alpha": "1"}, None, 1.0),
         ({"alpha": "8", "lora_adapter_metadata": '{"r": 4, "lora_alpha": 12}'}, None, 3.0),
@@ -68,13 +79,60 @@ def test_wrappers_before_or_inside_a_prefix_do_not_matter(holder, wrappers, dial
 )
 def test_alpha_in_the_header_counts_where_nothing_else_gives_one(tmp_path, header, alpha, strength):
     lora = wan_lora(alpha=alpha)
-    found, _ = applied(WAN, files.save(tmp_path / "lora.safetensors", lora, header))
+    found, report = applied(WAN, files.save(tmp_path / "lora.safetensors", lora, header))
     assert_close(found, answers.merged(WAN, (lora, strength)))
+    assert (f"{strength:g} times what ComfyUI's Load LoRA gives" in report) == (strength != 1)
 
 
-def test_two_alphas_in_the_header_are_refused(tmp_path):
-    with refused("lora.safetensors", "different alphas (4.0, 8.0)"):
-        applied(WAN, files.save(tmp_path / "lora.safetensors", wan_lora(), {"alpha": "8", "lora_alpha": "4"}))
+@pytest.mark.parametrize("entry", ["lora_alpha", "lora_config", "lora_adapter_metadata"])
+def test_a_headers_alpha_is_left_aside_where_ranks_vary(tmp_path, entry):
+    """The makers' LTX-2.3 distilled LoRA has 384 and 384 there, and ranks down to 32."""
+    lora = wan_lora() | samples.random_lora(SHAPES, ["blocks.0.ffn.0"], 2, 0)
+    headers = (
+        [{entry: '{"r": 4, "lora_alpha": 4}'}] if entry != "lora_alpha" else [{entry: "4"}, {entry: "4", "r": "4"}]
+    )
+    for header in headers:
+        found, report = applied(WAN, files.save(tmp_path / "lora.safetensors", lora, header))
+        assert_close(found, answers.merged(WAN, (lora, 1.0)))
+        assert "Load LoRA" not in report
+
+
+def test_an_alpha_of_zero_turns_a_layer_off_unless_all_have_it():
+    lora, name = wan_lora(alpha=4.0), "lora_unet_blocks_0_ffn_0.alpha"
+    assert_close(applied(WAN, lora | {name: torch.zeros(())})[0], answers.merged(WAN, (lora | {name: 0.0}, 1.0)))
+    found, report = applied(WAN, wan_lora(alpha=0.0))
+    assert_close(found, answers.merged(WAN, (lora, 1.0)))
+    assert "Load LoRA gives it no effect" in report
+
+
+@pytest.mark.parametrize("part", ["wd_for_diff", "scale", "gate.weight", "lora_diag", "reshape_bias", "lora_A.bias"])
+def test_a_part_that_is_not_known_refuses_the_file(part):
+    with refused(f"blocks.0.ffn.0.{part.partition('.')[0]}", "not known"):
+        applied(WAN, wan_lora() | {f"diffusion_model.blocks.0.ffn.0.{part}": torch.ones(1)})
+
+
+def test_a_trainers_own_counts_are_no_parts():
+    counts = {f"diffusion_model.blocks.0.ffn.0.{part}": torch.tensor(4) for part in ("lora_rank", "scalar")}
+    assert_close(applied(WAN, wan_lora() | counts)[0], answers.merged(WAN, (wan_lora(), 1.0)))
+
+
+@pytest.mark.parametrize("prefix", ["Hunyuan_video_I2V_lora_", "lora_dit_", "my_lora_unet_"])
+def test_a_trainers_own_prefix_does_not_matter(prefix):
+    lora = wan_lora(alpha=2.0)
+    found, _ = applied(WAN, {name.replace("lora_unet_", prefix): t for name, t in lora.items()}, strict=True)
+    assert_close(found, answers.merged(WAN, (lora, 1.0)))
+    with refused("matches nothing"):
+        applied(WAN, {name.replace("lora_unet_", "ControlNet_lora_"): t for name, t in lora.items()})
+
+
+@pytest.mark.parametrize(("depth", "trained", "noted"), [(36, 30, True), (30, 30, False), (36, 29, False)])
+def test_a_lora_for_a_model_that_was_deepened_since_says_so(depth, trained, noted):
+    first = {name: tensor for name, tensor in WAN.items() if name.startswith("blocks.0.")}
+    deep = WAN | {name.replace(".0.", f".{n}.", 1): t for name, t in first.items() for n in range(depth)}
+    shapes = {name: tensor.shape for name, tensor in deep.items()}
+    lora = samples.random_lora(shapes, [f"blocks.{n}.self_attn.q" for n in range(trained)], 2, 0)
+    notes = "\n".join(Recipe(deep, [lora]).plan().notes)
+    assert (f"a model of {trained} blocks, and this one has {depth}" in notes) == noted
 
 
 @pytest.mark.parametrize(
@@ -166,8 +224,33 @@ def test_whole_tensors_beside_the_pairs_are_all_applied_or_refused():
     for odd in ({"head.modulation": torch.ones(1, 3, 96)}, {"adaln_t_table": torch.ones(9, 8)}):
         with refused("whole tensors", *odd):
             applied(WAN, lora | whole | odd)
-    with refused("adaln_t_table"):
-        applied(WAN, lora | {"adaln_t_table": torch.ones(9, 8)}, strict=True)
+    for name in ("adaln_t_table", "pose_embedding.weight", "head.head.set_weight", "blocks.0.ffn.0.set_bias"):
+        with refused("whole tensors", name.removesuffix(".weight").partition(".set")[0]):
+            applied(WAN, lora | {name: torch.ones(9, 8)})
+
+
+def test_a_pair_goes_on_top_of_the_whole_weight_that_is_saved_with_it():
+    name = "blocks.0.ffn.0.weight"
+    lora = wan_lora() | {"diffusion_model.blocks.0.ffn.0.base_layer.weight": WAN[name] + 1}
+    assert_close(applied(WAN, lora)[0], answers.merged(WAN | {name: WAN[name] + 1}, (wan_lora(), 1.0)))
+
+
+@pytest.mark.parametrize("spelling", ["dora_log_multiplier", "dora_multiplier", "dora_scale"])
+def test_onetrainers_oft_with_row_multipliers(spelling):
+    torch.manual_seed(0)
+    name, packed, factors = "blocks.0.ffn.0.weight", torch.randn(3, 32 * 31 // 2) * 0.01, torch.rand(64) + 0.5
+    skew = torch.zeros(3, 32, 32, dtype=torch.float64)
+    skew[(slice(None), *torch.triu_indices(32, 32, 1))] = packed.double()
+    powers = (weight * (skew - skew.mT).matrix_power(n) for n, weight in enumerate((1, 2, 2, 2, 1)))
+    expected = factors[:, None] * WAN[name].double() @ torch.block_diag(*sum(powers)).T
+    norms = WAN[name].norm(dim=1, keepdim=True)
+    parts = {
+        "dora_log_multiplier": {"dora_log_multiplier": factors.log()},
+        "dora_multiplier": {"dora_multiplier": factors},
+        "dora_scale": {"dora_scale": factors[:, None] * norms, "initial_norm": norms},
+    }[spelling] | {"oft_R.weight": packed}
+    found, _ = applied(WAN, {f"lora_unet_blocks_0_ffn_0.{part}": tensor for part, tensor in parts.items()})
+    assert_close(found, WAN | {name: expected})
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_merged_weights_are_rounded_once(small_chunks, shape, loras, dtype):
 
 @given(**CASES, format=st.sampled_from(["fp8_e4m3fn", "fp8_e5m2", "int8"]))
 def test_quantized_weights_are_the_nearest_to_the_float64_merge(small_chunks, shape, loras, dtype, format):
+    shape = tuple(length + -length % 4 for length in shape) if format == "int8" else shape
     weights, made, exact = case(shape, loras, dtype)
     found = dict(Recipe(weights, made, format).stream())
     stored, scale = found[NAME].dtype, found[f"{NAME}_scale"]
@@ -69,6 +70,7 @@ def test_quantized_weights_are_the_nearest_to_the_float64_merge(small_chunks, sh
 @given(**CASES, format=st.sampled_from([None, *CODECS]), cut=st.floats(0, 1))
 def test_any_share_of_rows_has_the_same_bits_as_the_whole(small_chunks, shape, loras, dtype, format, cut):
     shape = (32 * (shape[0] % 4 + 1), 64) if format == "mxfp8" else shape
+    shape = tuple(length + -length % 4 for length in shape) if format == "int8" else shape
     weights, made, _ = case(shape, loras, dtype)
     (task,), amaxes = Recipe(weights, made, format).plan().tasks, []
     whole, row = next(Executor("cpu", lambda amax: amaxes.append(amax) or amax).run([task])), round(cut * shape[0])
@@ -132,8 +134,9 @@ def test_values_that_cannot_be_kept_are_refused():
         dict(Recipe({NAME: torch.full((2, 2), 1e6)}, dtype=torch.float16).stream())
 
 
+@pytest.mark.parametrize("asked", ["fp8_e4m3fn", "int8"])
 @pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e5m2", "int8", "unscaled"])
-def test_a_weak_lora_survives_being_folded_into_quantized_weights(format):
+def test_a_weak_lora_survives_being_folded_into_quantized_weights(format, asked):
     weights = samples.random_weights({NAME: (1024, 1024)})
     stored = (
         {NAME: weights[NAME].to(torch.float8_e4m3fn)}
@@ -141,9 +144,9 @@ def test_a_weak_lora_survives_being_folded_into_quantized_weights(format):
         else dict(Recipe(weights, format=format).stream())
     )
     lora = samples.random_lora({NAME: (1024, 1024)}, ["blocks.0.fc"], 16, 0, size=0.005)
-    recipe, base = Recipe(stored, [lora], "int8"), answers.dequantized(stored)
+    recipe, base = Recipe(stored, [lora], asked), answers.dequantized(stored)
     found = dict(recipe.stream())
-    assert found[NAME].dtype == stored[NAME].dtype
+    assert found[NAME].dtype == (torch.int8 if asked == "int8" else stored[NAME].dtype)
     share = answers.surviving_share(
         answers.dequantized(found)[NAME], base[NAME], answers.merged(base, (lora, 1.0))[NAME]
     )

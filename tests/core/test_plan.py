@@ -124,7 +124,8 @@ def test_max_error_keeps_the_worst_layer_everywhere(tmp_path, way, capsys):
         assert json.loads(capsys.readouterr().out)["recipe"]["max_error"] == 0.9
     assert torch.equal(found[name], weights[name])
     quantized = [key.removesuffix("_scale") for key in found if key.endswith("weight_scale")]
-    assert sorted([name, *quantized]) == sorted(f"{module}.weight" for module in samples.block_linears(toy.shapes()))
+    suited = [f"{module}.weight" for module in samples.block_linears(toy.shapes()) if "single" not in module]
+    assert sorted([name, *quantized]) == sorted(suited)  # the single blocks' widths are odd, which int8 does not take
     assert all(answers.error(answers.dequantized(found)[key], weights[key]) <= 0.009 for key in quantized)
     assert report is None or f"1 layer over 0.9% error, left in full precision: {name}" in report
 

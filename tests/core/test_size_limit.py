@@ -81,8 +81,8 @@ def test_the_error_limit_is_met_first_and_then_the_size():
 def test_load_into_keeps_to_it():
     size = {"width": 256, "depth": 2}
     model = toy.empty(**size)
-    assert "raised to 8 bits" in load_into(model, Recipe(toy.weights(**size), format="w4a8", size_gb=0.0012))
-    assert 1.0e6 < sum(tensor.nbytes for tensor in model.state_dict().values()) <= 1.2e6
+    assert "raised to 8 bits" in load_into(model, Recipe(toy.weights(**size), format="w4a8", size_gb=0.002))
+    assert 1.8e6 < sum(tensor.nbytes for tensor in model.state_dict().values()) <= 2.0e6
 
 
 def test_inspect_foretells_each_formats_size(tmp_path, capsys):
@@ -97,7 +97,7 @@ def test_inspect_foretells_each_formats_size(tmp_path, capsys):
 
 def test_an_fp32_module_runs_with_layers_raised_to_16_bits(tmp_path):
     size = {"width": 256, "depth": 2}
-    recipe = Recipe(toy.weights(**size), format="int8", size_gb=0.0024)
+    recipe = Recipe(toy.weights(**size), format="int8", size_gb=0.0032)
     expected = toy.holding(toy.weights(**size), **size)(toy.inputs())
     for source in (
         recipe,

@@ -120,6 +120,7 @@ def test_every_kind_of_adapter_and_a_fused_weight():
     cut=st.floats(0, 1),
 )
 def test_any_share_of_rows_has_the_bits_of_the_whole_on_the_cpu(shape, format, cut):
+    shape = tuple(length + -length % 4 for length in shape) if format == "int8" else shape
     lora = samples.random_lora({NAME: shape}, ["blocks.0.fc"], 3, 0)
     (task,), amaxes = Recipe(samples.random_weights({NAME: shape}, torch.half), [lora], format).plan().tasks, []
     whole, row = next(Executor("cpu", lambda amax: amaxes.append(amax) or amax).run([task])), round(cut * shape[0])

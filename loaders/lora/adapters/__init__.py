@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
+
+import torch
 
 from .base import Adapter, MalformedError, Tensors, require
 from .dense import Diff, Replacement
@@ -13,6 +16,7 @@ from .transforms import ColumnRotation, GLoRA, RowRotation, Transform, cayley_ro
 __all__ = [
     "Adapter",
     "ColumnRotation",
+    "Conventions",
     "Diff",
     "DoRA",
     "GLoRA",
@@ -24,37 +28,63 @@ __all__ = [
     "RowRotation",
     "Transform",
     "build",
+    "has_factors",
+    "rank_of",
 ]
 
 Scale = Callable[[int | None], float]
 """The trainer's multiplier for a module, given the rank that its tensors show."""
 
 
-def build(tensors: Tensors, scale: Scale, transposed: bool, neumann_terms: int | None) -> list[tuple[str, Adapter]]:
-    """A module's adapters, each with what it changes: `weight`, `bias` or `modulation`.
+class Conventions(NamedTuple):
+    """What a module's tensors leave to their trainer."""
 
-    `transposed` is for layers that store their weight as [in, out], and `neumann_terms` for PEFT's OFT.
-    """
-    main = _rotation(tensors, neumann_terms) or _main(tensors, scale, transposed)
+    transposed: bool
+    """Whether its layer stores the weight as [in, out]."""
+    neumann_terms: int | None
+    """For PEFT's OFT."""
+    lycoris_oft: bool
+    """Whether `oft_blocks` are kohya's or LyCORIS's, and not those of ComfyUI's own trainer."""
+
+
+def build(tensors: Tensors, scale: Scale, conventions: Conventions) -> list[tuple[str, Adapter]]:
+    """A module's adapters in the order of applying, each with what it changes: `weight`, `bias` or `modulation`."""
+    main = _rotation(tensors, conventions) or _main(tensors, scale, conventions.transposed)
     # PEFT's magnitude always goes by row, although for a convolution it is shaped like kohya's by column.
     magnitude = tensors["magnitude"].flatten() if "magnitude" in tensors else tensors.get("dora_scale")
-    if magnitude is not None:
+    if (multipliers := _row_multipliers(tensors)) is not None:
+        if not isinstance(main, ColumnRotation):
+            raise MalformedError("has the DoRA multipliers of OneTrainer's OFT, and no oft_R that goes with them")
+        main = replace(main, multipliers=multipliers)
+    elif magnitude is not None:
         if isinstance(main, Transform):
             raise MalformedError(f"has a DoRA scale on its {main.kind}, which is not supported")
         if main is None:
             raise MalformedError("has a DoRA scale, and the factors that go with it are missing")
         main = DoRA(main, magnitude)
-    found = [("weight", main)] if main else []
+    whole = [(target, kind(tensors[role])) for role, target, kind in _WHOLE if role in tensors]
+    # PEFT saves a base weight that has changed beside the LoRA that goes on top of it.
+    found: list[tuple[str, Adapter]] = [own for own in whole if isinstance(own[1], Replacement)]
+    found += [("weight", main)] if main else []
     if "up_bias" in tensors:
         found.append(("bias", Diff(tensors["up_bias"], scale(main.rank) if main else 1.0)))
-    for role, target, kind in _WHOLE:
-        if role in tensors:
-            found.append((target, kind(tensors[role])))
+    found += [own for own in whole if not isinstance(own[1], Replacement)]
     if not found:
         raise MalformedError(f"has only {' and '.join(tensors)}, and its factors are missing")
     return found
 
 
+def rank_of(tensors: Tensors) -> int | None:
+    """The rank that a module's factors show, before they are checked."""
+    return next((len(tensors[role]) for role in _RANKED if role in tensors and tensors[role].ndim), None)
+
+
+def has_factors(tensors: Tensors) -> bool:
+    """Whether they are a trained layer's, as opposed to whole tensors."""
+    return not tensors.keys() <= {role for role, _, _ in _WHOLE}
+
+
+_RANKED = ("down", "embedding_down", "hada_w2_b", "lokr_w2_b", "lokr_w1_b")
 _WHOLE = (
     ("diff", "weight", Diff),
     ("diff_b", "bias", Diff),
@@ -64,13 +94,24 @@ _WHOLE = (
 )
 
 
-def _rotation(tensors: Tensors, neumann_terms: int | None) -> Adapter | None:
+def _rotation(tensors: Tensors, conventions: Conventions) -> Adapter | None:
     if "oft_blocks" in tensors:
         constraint = float(tensors["alpha"].flatten()[:1].float().sum()) if "alpha" in tensors else 0.0
-        return cayley_rotation(tensors["oft_blocks"], tensors.get("rescale"), constraint)
+        return cayley_rotation(tensors["oft_blocks"], tensors.get("rescale"), constraint, conventions.lycoris_oft)
     if "oft_R" in tensors:
-        return packed_rotation(require(tensors, "oft_R")[0], neumann_terms, "scaled_oft" in tensors)
+        return packed_rotation(require(tensors, "oft_R")[0], conventions.neumann_terms, "scaled_oft" in tensors)
     return None
+
+
+def _row_multipliers(tensors: Tensors) -> torch.Tensor | None:
+    """OneTrainer's DoRA for OFT, in each of its three spellings. A rotation keeps each row's length."""
+    if "dora_log_multiplier" in tensors:
+        return tensors["dora_log_multiplier"].float().exp().flatten()
+    if "initial_norm" not in tensors:
+        return tensors["dora_multiplier"].flatten() if "dora_multiplier" in tensors else None
+    if "dora_scale" not in tensors or tensors["dora_scale"].shape != tensors["initial_norm"].shape:
+        raise MalformedError("has an initial_norm, and no dora_scale of that shape")
+    return (tensors["dora_scale"].float() / tensors["initial_norm"].float().clamp(min=1e-20)).flatten()
 
 
 def _main(tensors: Tensors, scale: Scale, transposed: bool) -> Adapter | None:

@@ -46,6 +46,10 @@ class Adapter(ABC):
         """The adapter made of these rows in this order, where that is cheap."""
         return None
 
+    def transposed(self) -> "Adapter":
+        """The adapter for the same layer, where its weight is stored as [in, out]."""
+        raise MalformedError(f"is a {self.kind} for a weight that this model stores transposed, which is not supported")
+
     def project(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         """What these rows of the change add to a linear layer's output."""
         return torch.nn.functional.linear(x, self.delta(start, stop))

@@ -24,6 +24,9 @@ class Diff(Adapter):
         fits = is_table and self.values.numel() == math.prod(shape)
         return replace(self, values=self.values.reshape(shape)) if fits and self.shape != shape else self
 
+    def transposed(self) -> Adapter:
+        return replace(self, values=self.values.transpose(0, -1))
+
     def delta(self, start: int, stop: int) -> torch.Tensor:
         return self.values.reshape(self.shape[0], -1)[start:stop] * self.scale
 

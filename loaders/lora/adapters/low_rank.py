@@ -65,6 +65,10 @@ class LowRank(Adapter):
         up = self.up.float() if self.up.itemsize == 1 else self.up
         return replace(self, up=up[rows])
 
+    def transposed(self) -> Adapter:
+        up, down = self.factors()
+        return LowRank(down.T, up.T, None, self.scale)
+
     def project(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         up, down = self.factors()
         return (x @ down.T * self.scale) @ up[start:stop].T

@@ -38,6 +38,8 @@ class RowRotation(Transform):
     rescale: torch.Tensor | None = None
     butterfly: bool = False
     columns: int = 1
+    strength_twice: bool = False
+    """Whether the change that a strength leaves is multiplied by that strength again, as ComfyUI does."""
 
     def __post_init__(self) -> None:
         stages, _, size, _ = self.rotations.shape
@@ -62,14 +64,15 @@ class RowRotation(Transform):
         return _distance_from_identity(self.rotations)
 
     def applied(self, weight: torch.Tensor, start: int, strength: float) -> torch.Tensor:
-        size, rows = self.rotations.shape[2], len(weight)
+        size, rows, base = self.rotations.shape[2], len(weight), weight
         for stage, rotations in enumerate(self.rotations[:, start // size : (start + rows) // size]):
             # A butterfly stage first interleaves the two halves of each run of rows, and the runs double in length.
             order = torch.arange(rows, device=weight.device)
             order = order.view(-1, 2, (size << stage) // 2).mT.flatten() if self.butterfly else order
             blocks = weight[order].view(len(rotations), size, -1)
             weight = weight.index_copy(0, order, blocks.lerp(rotations @ blocks, strength).view(rows, -1))
-        return weight if self.rescale is None else weight * self.rescale.reshape(-1, 1)[start : start + rows]
+        weight = weight if self.rescale is None else weight * self.rescale.reshape(-1, 1)[start : start + rows]
+        return base.lerp(weight, strength) if self.strength_twice else weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +83,8 @@ class ColumnRotation(Transform):
     rotations: torch.Tensor
     rows: int = 1
     repeats: int = 1
+    multipliers: torch.Tensor | None = None
+    """One for each row, after the rotation."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,14 +94,17 @@ class ColumnRotation(Transform):
         if len(shape) != 2:
             raise MalformedError("rotates the inputs of a convolution, which PEFT and OneTrainer do in different ways")
         repeats = max(shape[1] // self.rotations.shape[1], 1) if len(self.rotations) == 1 else 1
-        return replace(self, rows=shape[0], repeats=repeats)
+        return replace(self, rows=shape[0] if self.multipliers is None else len(self.multipliers), repeats=repeats)
 
     def norm(self) -> float:
         return _distance_from_identity(self.rotations)
 
     def applied(self, weight: torch.Tensor, start: int, strength: float) -> torch.Tensor:
         blocks = weight.reshape(-1, len(self.rotations), self.rotations.shape[1])
-        return weight.lerp(torch.einsum("rbj,bij->rbi", blocks, self.rotations).reshape(weight.shape), strength)
+        rotated = torch.einsum("rbj,bij->rbi", blocks, self.rotations).reshape(weight.shape)
+        if self.multipliers is not None:
+            rotated = rotated * self.multipliers[start : start + len(weight), None]
+        return weight.lerp(rotated, strength)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,15 +137,21 @@ class GLoRA(Transform):
         return weight + strength * self.scale * (mixed + self.added.delta(start, start + len(weight)))
 
 
-def cayley_rotation(blocks: torch.Tensor, rescale: torch.Tensor | None, constraint: float) -> RowRotation:
-    """From `oft_blocks`. The trainer limits their norm to `constraint` for each row of the weight, unless that is 0."""
+def cayley_rotation(
+    blocks: torch.Tensor, rescale: torch.Tensor | None, constraint: float, lycoris: bool
+) -> RowRotation:
+    """From `oft_blocks`. Unless it is 0, `constraint` limits their norm: for each row in LyCORIS, in all in ComfyUI."""
     if blocks.ndim not in (3, 4) or blocks.shape[-1] != blocks.shape[-2] or not blocks.numel():
         raise MalformedError(f"has oft_blocks of {text.dims(blocks.shape)}, which are not square")
-    skew, limit = blocks.float() - blocks.float().mT, constraint * blocks.shape[-3] * blocks.shape[-1]
+    skew, limit = (
+        blocks.float() - blocks.float().mT,
+        constraint * (blocks.shape[-3] * blocks.shape[-1] if lycoris else 1),
+    )
     if limit > 0:
         skew *= (limit / (skew.norm() + 1e-8)).clamp(max=1)
     rotations = _cayley(skew)
-    return RowRotation(rotations if blocks.ndim == 4 else rotations.mT[None].contiguous(), rescale, blocks.ndim == 4)
+    stages = rotations if blocks.ndim == 4 else rotations.mT[None].contiguous()
+    return RowRotation(stages, rescale, blocks.ndim == 4, strength_twice=not lycoris)
 
 
 def packed_rotation(triangles: torch.Tensor, terms: int | None, scaled: bool) -> ColumnRotation:
