@@ -65,7 +65,7 @@ class HubFile:
             if is_weights(self.name):
                 with path.open("rb") as stream:
                     read_header(stream, path.stat().st_size, self.name)
-            elif self.size is None:
+            else:
                 safe_json.read_object(path)
         except WeightliftError:
             return False

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 _Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
-_T5_XXL_WIDTH = 4096
+_T5_XXL_HIDDEN = 10240
 _UNQUANTIZED = {
-    **{f"{prefix}encoder.layers.0.mlp.fc1.weight": "a CLIP" for prefix in ("", "text_model.", "vision_model.")},
+    **{f"{prefix}encoder.layers.0.mlp.fc1.weight": "a CLIP" for prefix in ("", "text_model.")},
     "transformer.resblocks.0.ln_1.weight": "a CLIP",
     "model.encoder.layers.0.mixer.Wqkv.weight": "a Jina CLIP",
     "model.encoder.layers.0.pre_self_attn_layernorm.weight": "a T5Gemma",
@@ -99,8 +99,12 @@ def _renamed(names: Collection[str], rules: Sequence[_Rule]) -> dict[str, str]:
 
 def unquantized_encoder(shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, str] | None:
     """If ComfyUI builds this encoder from plain layers whatever its file says: its kind, and its names' prefix."""
-    if shapes.get("encoder.final_layer_norm.weight", (_T5_XXL_WIDTH,))[0] != _T5_XXL_WIDTH:
+    last = "encoder.block.23.layer.1.DenseReluDense"
+    is_xxl = f"{last}.wi.weight" in shapes or shapes.get(f"{last}.wi_1.weight", (0,))[0] == _T5_XXL_HIDDEN
+    if "encoder.final_layer_norm.weight" in shapes and not is_xxl:
         return "a T5 below XXL", "encoder."
+    if "vision_model.encoder.layers.0.mlp.fc1.weight" in shapes and not is_text_encoder(shapes):
+        return "an image encoder", ""
     return next(((kind, "") for name, kind in _UNQUANTIZED.items() if name in shapes), None)
 
 

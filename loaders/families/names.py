@@ -10,7 +10,8 @@ from .blocks import block_of
 WRAPPERS = "_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module|module"
 _WRAPPER = re.compile(rf"(?<![^.])(?:{WRAPPERS})\.")
 _ADAPTER = re.compile(
-    r"[._]lora[._]|\.(?:lokr|hada|oft|boft|glora)_|_lora[12]\.|\.diff(?:_[bm])?$|^(?:lora|lycoris)_.*\.[ab][12]\.weight$"
+    r"[._]lora[._]|\.(?:lokr|hada|oft|boft|glora)_|_lora[12]\.|\.(?:diff(?:_[bm])?|[wb]_norm|set_weight)$"
+    r"|^(?:lora|lycoris)_.*\.[ab][12]\.weight$"
 )
 _INPUT_LAYER = re.compile(
     r"(?:img_in|(?:all_)?x_embedder|patch_embed(?:ding)?|patchify_proj|video_patch_proj|proj_in|first|conv_in"

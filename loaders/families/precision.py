@@ -13,6 +13,7 @@ _USUALLY_PRECISE = re.compile(
 )
 _MEASURED = re.compile(
     r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.(?:self_attn\.to_qkv|to_local_embed))\."
+    r"|^(?:down_blocks\.1\.0\.channelwise\.0|blocks\.0\.norm1\.linear)\."
 )
 
 

@@ -89,6 +89,8 @@ class ScaleRules:
         self.source = "its adapter_config.json" if config and not stored else "its header"
         self._metadata = checkpoint.metadata
         self._config = config or plain_config(self._metadata)
+        self.are_pefts = bool(config)
+        """PEFT also scales a LoKr whose parts have no rank."""
         self._rules: dict[str, ScaleRule] = {}
         self.gate_first = any(key.endswith("swiglu_gate_first") and value is True for key, value in config.items())
 

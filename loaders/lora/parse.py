@@ -26,6 +26,7 @@ from .scales import STOCK, Scales
 
 _KINDS = "LoRA, LoCon, LoHa, LoKr, DoRA, GLoRA, OFT or LyCORIS BOFT"
 _EMBEDDINGS = ("bundle_emb.", "emb_params", "string_to_param", "clip_l", "clip_g", "t5")
+_GLORA_PART = re.compile(r"\.(?:[ab][12m]\.weight|alpha|dora_scale)$")
 _LYCORIS_PREFIX = re.compile(r"(?:lora|oft|lycoris)_")
 _BOOKKEEPING = re.compile(r"\.(?:(?:lora_)?(?:rank|dim|dropout)|config)$")
 _DEEPEST_PART = 3
@@ -110,7 +111,7 @@ class LoraFile:
 
 def parse_lora(checkpoint: Checkpoint) -> LoraFile:
     label = checkpoint.label
-    if not any(map(is_adapter_key, checkpoint)):
+    if not any(map(is_adapter_key, checkpoint)) and not all(map(_GLORA_PART.search, checkpoint)):
         kind = "an adapter of a kind that is not supported" if _has_unsupported(checkpoint) else "not a LoRA"
         raise WeightliftError(f"{label} is {kind} (it has {text.some(checkpoint, 2)}). Pick a {_KINDS} file.")
     keys: dict[str, Key] = {}

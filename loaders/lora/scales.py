@@ -29,7 +29,7 @@ class Scales:
         alpha = _number(tensors, "alpha") if rank else None  # where there is no rank, trainers write any number
         stock = scale = alpha / rank if rank and alpha is not None else 1.0
         causes = []
-        if self._by_rules:
+        if self._by_rules and (rank or self.rules.are_pefts):
             scale, causes = self.rules.of(key.stem).scale(as_written(key.stem), rank), [self.rules.source]
         elif self._all_zero:
             scale, causes = 1.0, ["its alphas of 0, which trainers take for the rank"]

@@ -161,7 +161,7 @@ def match_stack(
 
 def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model: Target, has_clip: bool) -> Coverage:
     trained = [module for module in ours.matched if not module.is_replacement]
-    if not trained and (ours.unmatched or not theirs.matched):
+    if not trained and (ours.unmatched or not (ours.matched or theirs.matched)):
         for_text = "It is for a text encoder; connect the CLIP that it was made for."
         remedy = for_text if is_for_encoder(file) else made_for(file, model)
         raise WeightliftError(f"{file.label} matches nothing in this model. {remedy}")

@@ -10,6 +10,7 @@ from ..checkpoint.lazy import HeldTensor
 from ..common import WeightliftError
 from ..families import unet
 from ..families.companions import is_text_encoder, needs_sentencepiece, text_encoder_names, unquantized_encoder
+from ..families.named_only import SDXL
 from ..families.table import Layout
 from ..quant.weight import has_scales
 from .pipeline import V_PREDICTION, ZERO_TERMINAL_SNR
@@ -68,6 +69,8 @@ def for_stock(model: StoredComponent, names: Mapping[str, str]) -> StoredCompone
     if found and needed and (tokenizer := sentencepiece_model(found.folder, found.pipeline)):
         held = HeldTensor(torch.frombuffer(bytearray(tokenizer), dtype=torch.uint8), model.label)
         model = replace(model, tensors={**model.tensors, SENTENCEPIECE: held})
+    if V_PREDICTION in shapes and model.family is not SDXL:
+        model = model.with_notes("ComfyUI's own loader reads that only for SDXL: after it, add ModelSamplingDiscrete")
     renamed = any(old != new for old, new in names.items())
     return model.with_notes("it gets ComfyUI's names, which that program's own loader needs") if renamed else model
 

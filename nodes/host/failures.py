@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import comfy.weight_adapter
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -33,7 +32,7 @@ def all_applied(key: str, pending: Sequence[tuple[Any, ...]]) -> Iterator[list[t
         strength, value, model_strength, offset, function = patch
         if isinstance(value, list):  # another model's weight, and its patches
             return strength, [value[0], *map(tracked, value[1:])], model_strength, offset, function
-        if not type(value).__module__.startswith(comfy.weight_adapter.__name__):
+        if not type(value).__module__.startswith("comfy.weight_adapter."):
             return patch
 
         def finished(change: torch.Tensor) -> Any:

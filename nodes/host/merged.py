@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.utils
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...loaders.checkpoint import lazy
 from ...loaders.checkpoint.spec import Spec, is_wide_float
@@ -73,7 +74,7 @@ def _patched(patcher: Patcher, key: str, device: torch.device) -> Any:
     pending = patcher.patches[key]
     try:
         with all_applied(key, pending) as patcher.patches[key]:
-            return patcher.patch_weight_to_device(key, device_to=device, return_weight=True)
+            return ModelPatcher.patch_weight_to_device(patcher, key, device_to=device, return_weight=True)
     finally:
         patcher.patches[key] = pending
 

@@ -1,6 +1,5 @@
 """Stock's nodes that read a quantized model's weights. On their own they take its stored data for the values."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import comfy.controlnet
@@ -8,7 +7,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...loaders.common import WeightliftError, text
 from ...loaders.model.single_file import never_quantized
-from ...loaders.quant.codec import DATA, OPTIONS
+from ...loaders.quant.codec import DATA
 from .contract import Patcher, PatcherMixin
 from .mixins import with_patcher_mixin
 
@@ -43,6 +42,27 @@ def _refuse_control_lora(
     return prepare(patcher, shape, conds, *arguments, **options)
 
 
+def _is_difference(patcher: Patcher, key: str) -> bool:
+    """Whether another model was last subtracted from it. Extract and Save Lora would write its quantized data."""
+    strength, value, own_strength, *_ = (patcher.patches.get(key) or [(0, None, 0)])[-1]
+    return isinstance(value, list) and strength == -own_strength != 0
+
+
+def _differences(patcher: Patcher) -> bool:
+    return any(_is_difference(patcher, f"{path}.{DATA}") for path in _quantized(patcher))
+
+
+def _values(weight: Any) -> Any:
+    return weight.dequantize() if hasattr(weight, "__tensor_flatten__") else weight
+
+
+class _Values(dict[str, Any]):
+    """Dequantizes each weight as it is asked for, since all at once would not fit."""
+
+    def __getitem__(self, key: str) -> Any:
+        return _values(super().__getitem__(key))
+
+
 class _ReadableWeights(PatcherMixin):
     def model_state_dict(self, filter_prefix: str | None = None) -> Any:
         """For model merges, Extract and Save Lora and difference ControlNets: each weight as one tensor."""
@@ -53,12 +73,11 @@ class _ReadableWeights(PatcherMixin):
                 found[key] = quantized[path]
             elif path in quantized and leaf != "bias":
                 del found[key]
-        return found
+        return _Values(found) if filter_prefix is not None and _differences(self) else found
 
-    def add_hook_patches(self, hook: Any, patches: Mapping[Any, Any], *arguments: Any, **options: Any) -> Any:
-        if any(str(key).endswith(f".{OPTIONS}") for key in patches):
-            raise WeightliftError(f"Create Hook Model as LoRA was given a quantized model. {_UNQUANTIZED}.")
-        return super().add_hook_patches(hook, patches, *arguments, **options)
+    def patch_weight_to_device(self, key: str, *arguments: Any, **options: Any) -> Any:
+        weight = super().patch_weight_to_device(key, *arguments, **options)
+        return _values(weight) if options.get("return_weight") and _is_difference(self, key) else weight
 
     def patch_hooks(self, hooks: Any) -> None:
         try:
@@ -72,6 +91,10 @@ class _ReadableWeights(PatcherMixin):
             ) from None
 
     def model_state_dict_for_saving(self, model: Any = None, *arguments: Any, **options: Any) -> Any:
+        if _differences(self):
+            raise WeightliftError(
+                f"This is the difference of a quantized model, which cannot be saved. {_UNQUANTIZED}."
+            )
         if model is None:  # a CLIP's
             _check_stock_reads(self)
         return super().model_state_dict_for_saving(model, *arguments, **options)  # type: ignore[misc]

@@ -151,3 +151,17 @@ def test_all_that_holds_with_the_oldest_hub_and_hf_transfer(child_env):
     command = [sys.executable, "-P", "-c", run, __file__, "-m", "not slow"]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, (done.stdout + done.stderr)[-5000:]
+
+
+@pytest.mark.parametrize("detailed", [True, False])
+@pytest.mark.parametrize("name", [SECOND, INDEX])
+@pytest.mark.parametrize("damage", ["cut off", "its blob alone, cut off", "zeros"])
+def test_a_damaged_file_in_the_cache_is_fetched_again(site, name, detailed, damage):
+    site.detailed = detailed
+    path = Checkpoint("owner/model", mmap=False).files[0].parents[1] / name
+    blob, content = path.resolve(), path.read_bytes()
+    blob.write_bytes(bytes(len(content)) if damage == "zeros" else content[:-9])
+    if "blob" in damage:
+        path.unlink()
+    assert_same(Checkpoint("owner/model"), WEIGHTS)
+    assert path.read_bytes() == content

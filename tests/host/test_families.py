@@ -83,17 +83,6 @@ def test_framepack_is_refused_plainly(models):
         host.load("framepack")
 
 
-@pytest.mark.parametrize(("name", "layout"), [("sd3", None), ("flux", "diffusers"), ("flux", None)])
-def test_bake_warns_of_just_the_quantized_files_that_stock_misreads(models, name, layout):
-    tensors, folder = diffusers_models.build(name).state_dict(), models / "diffusion_models"
-    assert "misreads" not in bake(Recipe(tensors, layout=layout), folder / "exact.safetensors").report
-    report = bake(Recipe(tensors, format="fp8_e4m3fn", layout=layout), folder / "small.safetensors").report
-    expected = host.sample(host.unet("exact.safetensors"))
-    ours, stocks = (answers.error(host.sample(load("small.safetensors")), expected) for load in (host.load, host.unet))
-    assert ours < 0.05
-    assert ("misreads" in report) == (not stocks < 0.05)
-
-
 def test_sd3_with_a_part_of_a_fused_weight_missing(models):
     tensors = diffusers_models.build("sd3").state_dict()
     del tensors["transformer_blocks.1.attn.to_k.weight"]

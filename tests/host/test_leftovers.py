@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from support import answers, diffusers_models, files, host, served
-from weightlift import bake
+from weightlift import Recipe, bake
 
 
 @pytest.fixture
@@ -102,10 +102,12 @@ def test_a_schedulers_settings_reach_the_sampler_and_a_saved_file(models):
     model = host.load("xl")
     host.call("SaveCheckpoint", model, "saved")
     (models / "output" / "saved_00001_.safetensors").rename(models / "diffusion_models" / "saved.safetensors")
-    bake(models / "diffusers" / "xl", models / "diffusion_models" / "baked.safetensors")
+    bake(Recipe(models / "diffusers" / "xl", format="fp8_e4m3fn"), models / "diffusion_models" / "baked.safetensors")
+    with answers.refused("v-prediction", "diffusers' names"):
+        bake(Recipe(models / "diffusers" / "xl", layout="diffusers"), models / "other.safetensors")
     bake(models / "diffusers" / "xl", models / "diffusion_models" / "set", max_shard_size="1GB")
     baked = [host.load(name) for name in ("baked.safetensors", "set")]
-    for loaded in (model, host.unet("saved.safetensors", "fp8_e4m3fn"), *baked):
+    for loaded in (model, host.unet("saved.safetensors", "fp8_e4m3fn"), host.unet("baked.safetensors"), *baked):
         sampling = loaded.get_model_object("model_sampling")
         assert isinstance(sampling, host.comfy.model_sampling.V_PREDICTION)
         assert answers.error(sampling.sigmas[:990], scheduler.sigmas[:-1].flip(0)[:990]) < 1e-3

@@ -124,9 +124,12 @@ def test_a_lora_gives_stocks_weights_or_is_listed(
             parts[".alpha" if "OFT" in kind else alpha_name] = torch.tensor(float(alpha))
         tensors |= {prefix + (name.replace(".", "_") if flat else name) + end: t.to(dtype) for end, t in parts.items()}
     file, has_rank = host.put("loras", "drawn.safetensors", tensors, metadata), kind not in WITHOUT_RANK
+    by_peft = kind == "whole LoKr" and "lora_adapter_metadata" in (metadata or {})
     cases = {
         "Names that stock does not know": not known,
-        "Alpha in a header or a config": has_rank and header_counts and not alphas and len(set(ranks)) == 1,
+        "Alpha in a header or a config": header_counts
+        and not alphas
+        and (len(set(ranks)) == 1 if has_rank else by_peft),
         "Every alpha is 0": has_rank and alphas == (0, 0, 0, 0) and alpha_name == ".alpha",
         "`lora_alpha` tensors": has_rank and alphas and any(alphas) and alpha_name == ".lora_alpha",
         "DoRA by row": kind == "row DoRA",
@@ -239,4 +242,6 @@ def test_what_stocks_trainer_makes_has_the_weights_that_it_trained_with(algorith
     for name, parameter in tensors.items():
         parameter.data += torch.randn_like(parameter) * 0.03 * (not name.endswith("alpha"))
     found, base = patched(host.stack(flux(), (host.put("loras", "trained.safetensors", tensors), 1.0))), patched(flux())
-    answers.assert_close(found, {key: trainee.weight_wrapper_patches[key][0](base[key]).detach() for key in base}, 1e-5)
+    answers.assert_close(
+        found, {key: trainee.weight_wrapper_patches[key][0](base[key].clone()).detach() for key in base}, 1e-5
+    )

@@ -82,12 +82,13 @@ def test_fast_matmul_is_off_unless_asked_for(wan):
 
 
 def test_quantized_input_is_not_quantized_again(wan):
-    once = host.fp8(wan[0], exclude_keys="ffn")
-    twice, report = host.call("Fp8Optimize", once, "int8")
+    once = host.fp8(wan[0], format="int8", exclude_keys="ffn")
+    twice, report = host.call("Fp8Optimize", once)
     assert "32 layers already quantized" in report
     before, after = host.weights_of(once), host.weights_of(twice)
     answers.assert_same(*({k: t for k, t in tensors.items() if "ffn" not in k} for tensors in (after, before)))
-    assert after["blocks.0.ffn.0.weight"].dtype == torch.int8
+    assert after["blocks.0.ffn.0.weight"].dtype == torch.float8_e4m3fn
+    assert host.weights_of(host.fp8(twice, format="int8"))["blocks.0.ffn.0.weight"].dtype == torch.int8
     cast = host.stock(wan[1], dtype=torch.float8_e4m3fn)
     assert "40 layers already quantized" in host.call("Fp8Optimize", cast)[1]
 

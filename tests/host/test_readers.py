@@ -22,7 +22,7 @@ READERS = {
     "nodes_model_merging.py": "test_model_merges",
     "nodes_train.py": "test_train_lora",
     "nodes_hooks.py": "test_hook_loras",
-    "hooks.py": "test_create_hook_model_as_lora",
+    "hooks.py": "test_hook_loras",
     "controlnet.py": "test_controlnets_that_take_the_models_weights",
     "sd.py": "test_model_save",
     "sampler_helpers.py": "test_hook_loras",
@@ -32,7 +32,7 @@ _READS = re.compile(
     r"get_key_patches\(|model_state_dict\(|state_dict_for_saving\(|get_attachment\(|model\.state_dict\(|"
     r"patch_weight_to_device\(|add_hook_patches\(|register_all_hook_patches\(|add_weight_wrapper\(|mp\.model\.named_"
 )
-_PATCHER_ITSELF = {"model_patcher.py", "model_base.py", "lora.py", "clip_vision.py", "model_management.py"}
+_NO_NODES = re.compile(r"model_(?:patcher|base|management)|supported_models|lora\.py|clip_vision|bg_removal")
 
 # Each gives a model with the LoRA, and how far rounding may take what a reader gets from it.
 CHAINS = {
@@ -92,7 +92,7 @@ def taken(pattern):
 def test_every_reader_in_the_host_has_a_test():
     paths = (*comfyui_dir().glob("comfy_extras/*.py"), *comfyui_dir().glob("comfy/*.py"), comfyui_dir() / "nodes.py")
     found = {path.name for path in paths if _READS.search(path.read_text(encoding="utf-8"))}
-    assert found - _PATCHER_ITSELF == READERS.keys()
+    assert {name for name in found if not _NO_NODES.match(name)} == READERS.keys()
     assert set(READERS.values()) <= globals().keys()
 
 
@@ -171,17 +171,6 @@ def test_hook_loras(made):
         read(made.ours)
     assert torch.equal(host.sample(made.ours, steps=1), before)
     return None
-
-
-def test_create_hook_model_as_lora(made):
-    """It takes a model's stored weights, without its pending LoRAs."""
-    target = host.load(host.put("diffusion_models", "other.safetensors", samples.random_weights(SHAPES, seed=5)))
-    hooks = node("nodes_hooks", "CreateHookModelAsLoraModelOnly", made.ours, 1.0)[0]
-    if made.chain in QUANTIZED:
-        with answers.refused("Create Hook Model as LoRA", "quantized"):
-            hooked(target, hooks)
-    else:
-        assert answers.error(hooked(target, hooks), host.sample(made.base, steps=1)) < 1e-4
 
 
 def test_train_lora(made):

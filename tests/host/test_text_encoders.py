@@ -80,11 +80,15 @@ def test_an_encoder_that_the_host_cannot_load_quantized_is_saved_and_loaded_dequ
     small, _ = optimized(host.call("LoadShardedTextEncoder", source.name, "stable_audio")[0], "int8_convrot")
     assert "saved dequantized" in host.call("SaveCheckpoint", None, "t5", clip=small)[0]
     shutil.move(output() / "t5_t5base_00001_.safetensors", models / "text_encoders" / "saved.safetensors")
-    baked = bake(Recipe(source, format="int8_convrot"), models / "text_encoders" / "baked.safetensors")
-    assert "Load CLIP misreads this text encoder" in baked.report
+    with answers.refused("t5.safetensors", "cannot read a T5 below XXL quantized"):
+        bake(Recipe(source, format="int8_convrot"), models / "text_encoders" / "baked.safetensors")
+    bake(Recipe(source, format="int8_convrot"), models / "text_encoders" / "baked", max_shard_size="1GB")
+    if hasattr(small.patcher, "model_state_dict_for_saving"):
+        with answers.refused("t5base", "Save Sharded Checkpoint"):
+            small.state_dict_for_saving()
     with torch.inference_mode():
         stock = host.nodes.CLIPLoader().load_clip("saved.safetensors", "stable_audio")[0]
-    for clip in (stock, host.call("LoadShardedTextEncoder", "baked.safetensors", "stable_audio")[0]):
+    for clip in (stock, host.call("LoadShardedTextEncoder", "baked", "stable_audio")[0]):
         assert answers.error(encoders.encoded(clip), encoders.encoded(small)) < 2e-3
 
 

@@ -76,6 +76,8 @@ def build(tensors: Tensors, scale: Scale, conventions: Conventions) -> list[tupl
 
 def rank_of(tensors: Tensors) -> int | None:
     """The rank that a module's factors show, before they are checked."""
+    if "glora_a2" in tensors:  # early versions have its factors the other way round
+        return min(tensors["glora_a2"].shape[:2], default=None)
     return next((len(tensors[role]) for role in _RANKED if role in tensors and tensors[role].ndim), None)
 
 
