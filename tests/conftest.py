@@ -53,5 +53,10 @@ def flan_t5():
 
 
 @pytest.fixture(scope="session")
+def t5_base():
+    return trained("google-t5/t5-base")
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return trained("HuggingFaceTB/SmolLM2-135M")

@@ -1,7 +1,7 @@
 """How trainers spell a tensor's name: a prefix, the module, and an ending that gives the tensor's role."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..families.names import unwrapped
@@ -104,6 +104,8 @@ class Key:
     role: str
     for_text: bool
     dialect: str
+    is_bare: bool = False
+    """Whether the name is one word, which may as well be a trainer's own."""
 
 
 @lru_cache(maxsize=8192)  # the LoRAs of a stack, and each run with other strengths, repeat the names
@@ -117,7 +119,7 @@ def parse_key(name: str) -> Key | None:
 
 def whole_tensor_key(name: str) -> Key:
     """For a name with no ending, such as that of a model's table."""
-    return _key(name, "set_weight", "")
+    return replace(_key(name, "set_weight", ""), is_bare="." not in name)
 
 
 def _key(stem: str, role: str, ending: str) -> Key:

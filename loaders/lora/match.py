@@ -140,7 +140,7 @@ def _check_rest_counts(lora: LoraFile, result: Matched, target: Target) -> None:
 def _is_models_weight(module: Module) -> bool:
     """Whether a whole tensor belongs to some model, as opposed to a trainer's counter or a text encoder."""
     shapes = {module.name: module.changes[0][1].shape}
-    is_named_so = "." in module.stem or any(family.find(module.name, "comfy") for family in FAMILIES)
+    is_named_so = not module.is_bare or any(family.find(module.name, "comfy") for family in FAMILIES)
     return not module.for_text and is_named_so and bool(weights_among(shapes))
 
 

@@ -43,6 +43,7 @@ class Module:
     changes: list[tuple[str, Adapter]]
     may_expand: bool = False
     dialect: str = ""
+    is_bare: bool = False
     per_head: bool = False
     """Whether its trainer has a fused q, k and v as the model's makers store it."""
     gate_first: bool = False
@@ -181,7 +182,9 @@ def _module(key: Key, tensors: Tensors, scales: Scales, lycoris_oft: bool, label
             f"{label}: {text.printable(key.stem)} {error}. Export it again, or use another file."
         ) from None
     may_expand, gate_first = "reshape_weight" in tensors, scales.rules.gate_first
-    return Module(key.stem, key.module, key.for_text, changes, may_expand, key.dialect, gate_first=gate_first)
+    return Module(
+        key.stem, key.module, key.for_text, changes, may_expand, key.dialect, key.is_bare, gate_first=gate_first
+    )
 
 
 def _differences(module: Module, tensors: Tensors) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Quantized weights without markers. Their parts may stand for either of two things, so other evidence decides."""
 
+import math
 import re
-import statistics
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
@@ -16,9 +16,9 @@ from .int8 import INT8
 from .weight import QuantizedWeight, pieces
 
 _ROTATION = re.compile(r"(?i)(?<!no[-_ ])(?<!non[-_ ])(?<!no)(?:conv[-_ ]?rot|quarot|hadamard)")
-_SAMPLED_WEIGHTS, _SAMPLED_ROWS = 7, 128
-_CLEAR_KURTOSIS = 0.15  # several times what chance gives in a sample of that size
-_CLEAR_SPREAD = 0.1
+_SAMPLED_WEIGHTS, _SAMPLED_ROWS = 16, 128
+_CLEAR = 0.15  # five times what chance gives either measure
+_MOST_FROM_ONE = 0.5
 
 
 def check_unmarked(tensors: Mapping[str, LazyTensor], label: str, said: Iterable[str], by_modelopt: bool) -> list[str]:
@@ -31,7 +31,7 @@ def check_unmarked(tensors: Mapping[str, LazyTensor], label: str, said: Iterable
     packed, integers = assumed_packing(tensors), [w for w in unmarked if w.codec == INT8]
     swizzled = [weight for weight in unmarked if SCALE in weight.codec.swizzled]
     name = packed or next((weight.codec.name for weight in swizzled), "")
-    if name and (by_modelopt or _median(_gain_of_scales_by_row, swizzled) > _CLEAR_SPREAD):
+    if name and (by_modelopt or _pooled(_gain_of_scales_by_row, swizzled) > _CLEAR):
         sign = "its quantization config" if by_modelopt else "the order of its scales"
         raise WeightliftError(
             f"{label} is quantized to {name} by a tool such as ModelOpt, as {sign} shows, which packs it in another "
@@ -39,9 +39,9 @@ def check_unmarked(tensors: Mapping[str, LazyTensor], label: str, said: Iterable
         )
     # In a file that marks its rotated layers, the others are plain.
     if integers and not any(weight.is_marked and weight.codec.dtype == INT8.dtype for weight in weights):
-        gain = _median(_gain_of_rotating_back, integers)
-        if gain > _CLEAR_KURTOSIS or (gain > -_CLEAR_KURTOSIS and any(map(_ROTATION.search, said))):
-            sign = "values show" if gain > _CLEAR_KURTOSIS else "name or header says"
+        gain = _pooled(_gain_of_rotating_back, integers)
+        if gain > _CLEAR or (gain > -_CLEAR and any(map(_ROTATION.search, said))):
+            sign = "values show" if gain > _CLEAR else "name or header says"
             raise WeightliftError(
                 f"{label} is int8 convrot, as its {sign}, and has lost the markers that say which layers are rotated "
                 "and how. Use the file as it was published, or the model's bf16 version."
@@ -65,10 +65,12 @@ def check_not_assumed(format: str, label: str) -> None:
         )
 
 
-def _median(measure: Callable[[QuantizedWeight], float | None], weights: list[QuantizedWeight]) -> float:
+def _pooled(measure: Callable[[QuantizedWeight], float | None], weights: list[QuantizedWeight]) -> float:
+    """A sample's measures, added up so that chance gives the same however many they are."""
     with suppress(WeightliftError):  # without comfy-kitchen, values show nothing
         measured = map(measure, weights[:: len(weights) // _SAMPLED_WEIGHTS + 1])
-        return statistics.median([value for value in measured if value is not None] or [0.0])
+        values = [max(min(value, _MOST_FROM_ONE), -_MOST_FROM_ONE) for value in measured if value is not None]
+        return sum(values) / math.sqrt(len(values) or 1)
     return 0.0
 
 

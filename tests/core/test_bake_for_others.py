@@ -1,6 +1,7 @@
 """Baked files hold what their header says, and other programs load them."""
 
 import json
+import re
 
 import diffusers
 import pytest
@@ -36,7 +37,12 @@ def test_fp8_becomes_int8_when_that_is_asked_for(tmp_path, stored):
     [("int8", {"format": "fp8_e4m3fn"}), ("nvfp4", {"format": "w6a8"}), (None, {"format": "nvfp4", "max_error": 0.01})],
 )
 def test_a_header_names_no_format_that_no_layer_got(tmp_path, stored, options):
-    recipe = Recipe(dict(Recipe(WEIGHTS, format=stored).stream()), quantize_include=UP, fast_matmul=True, **options)
+    recipe = Recipe(
+        dict(Recipe(WEIGHTS, format=stored).stream()),
+        quantize_include=re.compile(f"^{UP}"),
+        fast_matmul=True,
+        **options,
+    )
     made = record(bake(recipe, tmp_path / "out.safetensors").files[0])
     assert (made["format"], made["include"], made["fast_matmul"]) == (None, [], False)
 

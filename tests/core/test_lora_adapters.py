@@ -254,7 +254,7 @@ def test_a_layer_that_a_file_holds_fused_and_split_is_applied_once(flux, layout)
         baked(base, fused | {name: tensor for name, tensor in split.items() if "to_q" in name})
     lengths, whole = torch.rand(384, 1) + 1, up_name.replace("lora_B.weight", "dora_scale")
     split |= {f"{DOUBLE}{part}.dora_scale": rows for part, rows in zip(QKV, lengths.chunk(3), strict=True)}
-    assert "applied once" in Recipe(base, [fused | split | {whole: lengths}], strict=True).plan().notes[2]
+    assert "applied once" in Recipe(base, [fused | split | {whole: lengths}], strict=True).plan().notes[3]
     for other in (lengths.flip(0), lengths[:128].T):
         with refused("img_attn.qkv", "different values"):
             Recipe(base, [fused | split | {whole: other}], strict=True).plan()

@@ -151,7 +151,9 @@ def test_a_weak_lora_survives_being_folded_into_quantized_weights(format, asked)
         answers.dequantized(found)[NAME], base[NAME], answers.merged(base, (lora, 1.0))[NAME]
     )
     assert share == pytest.approx(1, abs=0.05)
-    assert all(note in " ".join(recipe.plan().notes) for note in ("already quantized", "unbiased"))
+    notes, converted = " ".join(recipe.plan().notes), found[NAME].dtype != stored[NAME].dtype
+    assert "already quantized" in notes
+    assert ("second rounding, and" if converted else "unbiased") in notes
     answers.assert_same(dict(recipe.stream()), found)
 
 

@@ -98,6 +98,20 @@ class Flatten:
         )
 
 
+class ConditioningAsLatent:
+    """So that SaveLatent can write it."""
+
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):  # noqa: N802
+        return {"required": {"conditioning": ("CONDITIONING",)}}
+
+    def run(self, conditioning):
+        return ({"samples": conditioning[0][0]},)
+
+
 class ProbeWait:
     """Keeps the queue busy."""
 
@@ -114,4 +128,6 @@ class ProbeWait:
         return {}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (DeepClone, Census, Stall, Flatten, ProbeWait)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (DeepClone, Census, Stall, Flatten, ConditioningAsLatent, ProbeWait)
+}
