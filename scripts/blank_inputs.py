@@ -38,7 +38,7 @@ class BlankInputs:
         extras: dict[str, Any] = {"pooled_output": torch.randn(1, pooled, generator=generator)}
         streams = _WITH_AUDIO.get(type(layers[""]).__name__)
         if "audio_patchify_proj" in layers:
-            width, extras["frame_rate"] = 2 * width, 25
+            width, extras["frame_rate"] = layers[""].cross_attention_dim + layers[""].audio_cross_attention_dim, 25
         elif "patchify_proj" in layers:
             extras["attention_mask"] = torch.ones(1, 8)
         kind = model.model.latent_format

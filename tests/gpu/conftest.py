@@ -46,3 +46,16 @@ def models(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "models")
     races, card.races = card.races, []
     assert not races
+
+
+@pytest.fixture(scope="module")
+def gpu_server(tmp_path_factory):
+    """A real server, which starts as a user's does: with dynamic VRAM."""
+    from support import served, simulated_gpu
+
+    launcher = [os.path.dirname(simulated_gpu.__file__)] if DEVICE == "simulated" else []
+    flags = ["--use-pytorch-cross-attention"]
+    with served.start(tmp_path_factory.mktemp("comfyui"), flags=flags, families=(), launcher=launcher) as running:
+        assert "DynamicVRAM support detected and enabled" in running.log.read_text()
+        yield running
+    shutil.rmtree(running.base / "models")

@@ -1,39 +1,18 @@
 """The main job through a real server on the GPU, which starts as a user's does: with dynamic VRAM."""
 
-from pathlib import Path
-
-import graphs
 import pytest
 import samples
 from graphs import fp8, load, offload, stack
 
-from support import answers, files, gpu, quantized, served, simulated_gpu
+from support import answers, files, gpu, quantized, served
 
 pytestmark = pytest.mark.vram("dynamic")
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    launcher = [str(Path(simulated_gpu.__file__).parent)] if gpu.SIMULATED else []
-    flags = ["--use-pytorch-cross-attention"]
-    with served.start(tmp_path_factory.mktemp("comfyui"), flags=flags, families=(), launcher=launcher) as running:
-        assert "DynamicVRAM support detected and enabled" in running.log.read_text()
-        yield running
-
-
-def run(server, *steps):
-    """The latent, and the last node's report."""
-    graph = graphs.sampled(*steps)
-    graph["flat"] = {"class_type": "Flatten", "inputs": {"samples": ["sampler", 0]}}
-    graph["latent"]["inputs"]["samples"] = ["flat", 0]
-    history = server.run(graph)
-    return served.latent_of(server, history), "".join(history["outputs"].get(str(len(steps)), {}).get("text", ()))
-
-
 @pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
 @pytest.mark.parametrize("family", gpu.FAMILIES)
-def test_the_four_nodes_give_the_latent_of_a_float64_merge(server, family, format):
-    models, header, name = server.base / "models", samples.HEADERS.get(family), f"{family}_{format}"
+def test_the_four_nodes_give_the_latent_of_a_float64_merge(gpu_server, family, format):
+    models, header, name = gpu_server.base / "models", samples.HEADERS.get(family), f"{family}_{format}"
     (tensors, exact), loras = gpu.stored(family, format), []
     samples.write_shards(models / "diffusion_models" / name, tensors, 3 if format == "bf16" else 1, header)
     shapes = {key: tuple(tensor.shape) for key, tensor in exact.items()}
@@ -45,10 +24,10 @@ def test_the_four_nodes_give_the_latent_of_a_float64_merge(server, family, forma
     def stock_latent(label, *merged):
         weights = {key: tensor.float() for key, tensor in answers.merged(exact, *merged).items()}
         path = files.save(models / "diffusion_models" / f"{name}_{label}.safetensors", weights, header)
-        return run(server, served.unet(path.name))[0]
+        return gpu.served_latent(gpu_server, served.unet(path.name))[0]
 
     expected, plain = stock_latent("merged", *loras), stock_latent("plain")
     for settings, runs in (({}, "dynamic VRAM moves"), ({"resident_blocks": 1}, "blocks resident")):
-        found, report = run(server, load(name), stack(rows), fp8(), offload(**settings))
+        found, report = gpu.served_latent(gpu_server, load(name), stack(rows), fp8(), offload(**settings))
         assert runs in report
         assert gpu.effect_error(found, plain, expected, plain) < 0.1

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from functools import cache, partial
 from unittest import mock
 
+import graphs
 import psutil
 import samples
 import torch
 
-from support import answers, host, quantized
+from support import answers, host, quantized, served
 from support.simulated_gpu import card
 
 VRAM = os.environ.get("WEIGHTLIFT_TEST_VRAM")
@@ -62,6 +63,15 @@ def merged_latent(exact, family, *loras):
     if key not in _LATENTS:
         _LATENTS[key] = exact, sample(host.unet(put(answers.merged(exact, *loras), family)))
     return _LATENTS[key][1]
+
+
+def served_latent(server, *steps):
+    """The latent from a server's queue, and the last node's report."""
+    graph = graphs.sampled(*steps)
+    graph["flat"] = {"class_type": "Flatten", "inputs": {"samples": ["sampler", 0]}}
+    graph["latent"]["inputs"]["samples"] = ["flat", 0]
+    history = server.run(graph)
+    return served.latent_of(server, history), "".join(history["outputs"].get(str(len(steps)), {}).get("text", ()))
 
 
 def effect_error(found, found_plain, expected, expected_plain):
