@@ -46,8 +46,7 @@ def errors(repository: str) -> dict[str, list[float]]:
     for format in LAYOUTS:
         theirs = copy.deepcopy(exact)
         for weight in (theirs.get_submodule(name).weight for name in linear):
-            rotation = {"convrot_groupsize": 64} if weight.shape[1] % 256 and format != "nvfp4" else {}
-            weight.copy_(by_library(weight, format, **rotation).dequantize())
+            weight.copy_(by_library(weight, format).dequantize())
         found[format] = [*judged(ours(format)), *judged(theirs)]
     # The same bytes as the halfway size, but spent on every other layer.
     sizes = [sum(t.nbytes for t in ours(own).state_dict().values()) for own in ("w4a8", "int8_convrot")]

@@ -28,8 +28,11 @@ LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
 _CONVERT_TO_QUANT = {"int8_convrot": ["--int8", "--scaling_mode", "row", "--convrot"], "nvfp4": ["--nvfp4"]}
 
 
-def by_library(weight: torch.Tensor, format: str, **changes: Any) -> Any:
-    layout, options = LAYOUTS[format]
+def by_library(weight: torch.Tensor, format: str) -> Any:
+    """As with us, a width that the rotation does not divide gets int8 convrot in smaller groups."""
+    is_odd = weight.shape[1] % 256 and format != "nvfp4"
+    layout, options = LAYOUTS["int8_convrot" if is_odd else format]
+    changes = {"convrot_groupsize": 64} if is_odd else {}
     kind = importlib.import_module("comfy_kitchen.tensor").QuantizedTensor
     return kind.from_float(weight.float(), layout, **options, **changes)
 

@@ -38,8 +38,7 @@ def by_peer(model: nn.Module, format: str) -> nn.Module:
             kind = gguf.GGMLQuantizationType[format]
             weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
         else:
-            rotation = {"convrot_groupsize": 64} if weight.shape[1] % 256 and format != "nvfp4" else {}
-            weight.copy_(by_library(weight, format, **rotation).dequantize())
+            weight.copy_(by_library(weight, format).dequantize())
     return plain
 
 
