@@ -30,7 +30,8 @@ SETTINGS = samples.CONFIGS["ltx2"] | {
 }
 LORA_HEADER = {"model_version": "2.3.0", "lora_rank": "384", "lora_alpha": "384"}
 LARGE = pytest.mark.skipif(
-    gpu.SIMULATED and not os.environ.get("WEIGHTLIFT_TEST_LARGE"), reason="takes minutes: set WEIGHTLIFT_TEST_LARGE=1"
+    gpu.SIMULATED and not os.environ.get("WEIGHTLIFT_TEST_LARGE"),
+    reason="takes minutes without a real GPU: set WEIGHTLIFT_TEST_LARGE=1",
 )
 
 
