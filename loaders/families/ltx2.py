@@ -11,7 +11,6 @@ _NUMBERS = copied(
     *(stream + size for stream in _STREAMS for size in _SIZES),
     "caption_channels",
     "timestep_scale_multiplier",
-    av_ca_timestep_scale_multiplier="cross_attn_timestep_scale_multiplier",
     positional_embedding_theta="rope_theta",
 )
 _CONNECTOR_NUMBERS = copied(
@@ -31,6 +30,7 @@ def _settings(config: Config) -> dict[str, Any]:
         "positional_embedding_max_pos": [config.get(k) for k in ("pos_embed_max_pos", "base_height", "base_width")],
         "audio_positional_embedding_max_pos": [config.get("audio_pos_embed_max_pos", 20)],
         "vae_scale_factors": config.get("vae_scale_factors", [8, 32, 32]),
+        "av_ca_timestep_scale_multiplier": config.get("cross_attn_timestep_scale_multiplier", 1000),
         "rope_type": config.get("rope_type", "interleaved"),
         "frequencies_precision": "float64" if config.get("rope_double_precision", True) else "float32",
         "causal_temporal_positioning": bool(config.get("causal_offset", 1)),
