@@ -25,7 +25,8 @@ _NO_EFFECT = re.compile(
             r"^(?:text_embedding_projection\.|connectors\.\w*text_proj_in\.)",
             r"^(?:\w+_ema|ema(?:_\w+)?|disc(?:riminator)?|critic)\.",
             # Only for training.
-            r"^(?:_?repa_projector|logvar|loss|optimizer|accum_)|(?:_extra_state|num_batches_tracked)$",
+            r"^(?:_?[cu]?repa_projector|self_transcendence_projector|internal_guidance_head|nextlat_predictor)",
+            r"^(?:logvar|loss|optimizer|accum_)|(?:_extra_state|num_batches_tracked)$",
             # Tables that the model or the sampler computes for itself.
             r"^(?:model_sampling\.|denoiser\.sigmas|(?:sqrt_|log_)?\w*alphas_cumprod|betas$|posterior_|pos_embedder\.)",
             r"(?:inv_freq|freqs|freqs_cis|position_ids|pos_embed\.pos_embed)$",

@@ -62,6 +62,8 @@ def bake(
         model = model.with_stored_prefix() if is_set and not recipe.layout else model
         stack = recipe.stack(model)
         plan, prefix = _plan_model(recipe, model, stack, is_set), model.prefix if model.others else model.kept_prefix
+        if model.others and not is_set and recipe.layout in (None, "comfy"):
+            prefix = model.stock_prefix
         if is_set and recipe.layout == "diffusers":
             plan, config = _with_config(plan, model)
             destination, prefix = replace(destination, config=config), "" if config else prefix

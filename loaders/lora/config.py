@@ -94,12 +94,13 @@ class ScaleRules:
         self._rules: dict[str, ScaleRule] = {}
         self.gate_first = any(key.endswith("swiglu_gate_first") and value is True for key, value in config.items())
 
-    def hold_for(self, ranks: Mapping[str, int]) -> bool:
-        """Whether factors of these ranks, by stem, are still those that the rules were written for."""
+    def objection(self, ranks: Mapping[str, int]) -> str:
+        """Why factors of these ranks, by stem, may no longer be those that the rules were written for; if so."""
         stated = {stem: self.of(stem).rank_of(as_written(stem)) for stem in ranks}
         unstated = {rank for stem, rank in ranks.items() if stated[stem] is None}
-        as_stated = all(stated[stem] in (None, rank) for stem, rank in ranks.items())
-        return as_stated and len(unstated) <= 1 and not was_rewritten(self._metadata)
+        if len(unstated) > 1 or any(stated[stem] not in (None, rank) for stem, rank in ranks.items()):
+            return "its layers have other ranks than that is for"
+        return "its header says that it was resized, converted or merged" if was_rewritten(self._metadata) else ""
 
     def rank_stabilised(self, rank: int | None, alpha: float | None, is_glora: bool) -> float:
         """What LyCORIS's `rs_lora` multiplies by, for the two kinds whose saved alpha does not show it."""

@@ -23,6 +23,8 @@ _OPEN_CLIP_ENDS = {"ln_final": "final_layer_norm", "token_embedding": "embedding
 _OPEN_CLIP_ENDS |= {"positional_embedding": "embeddings.position_embedding"}
 _HOLDERS = re.compile(r"(?:(?:base_model|text_model|language_model|model|transformer)_)*")
 _NUMBER = re.compile(r"(?:te|text_encoder_)([1-9])[._]")
+# Some diffusion models are built from a language model, and have its names and shapes under one of these.
+_NAMES_MODEL = re.compile(r"(?:lora_|model\.|pipe\.)?(?:diffusion_model|transformer|unet|dit)[._]")
 _ENCODER_LAYER = re.compile(
     r"encoder[._](?:block|layers)[._][0-9]|(?:^|model[._])layers[._][0-9]+[._](?:self_attn|mlp)"
 )
@@ -70,7 +72,8 @@ class EncoderTarget(Target):
 def is_for_encoder(file: LoraFile) -> bool:
     """Whether its names are a text encoder's."""
     return all(module.for_text for module in file.modules) or all(
-        _ENCODER_LAYER.search(module.name) or "decoder.block." in module.name for module in file.modules
+        (_ENCODER_LAYER.search(module.name) or "decoder.block." in module.name) and not _NAMES_MODEL.match(module.stem)
+        for module in file.modules
     )
 
 
@@ -79,9 +82,10 @@ def for_encoders(file: LoraFile, model: Target, encoders: Target | None) -> Lora
     unmarked = [module for module in file.modules if not module.for_text]
     if encoders is None or any(model.find(module.stem, module.name) for module in unmarked):
         return file
-    if not any(encoders.find(module.stem, module.name) for module in unmarked):
+    if any(_NAMES_MODEL.match(m.stem) for m in unmarked) or not any(encoders.find(m.stem, m.name) for m in unmarked):
         return file
-    return replace(file, modules=[replace(module, for_text=True) for module in file.modules])
+    notes = [*file.notes, "its layers have a text encoder's names, so it is applied to that"]
+    return replace(file, modules=[replace(module, for_text=True) for module in file.modules], notes=notes)
 
 
 def _inner(name: str) -> str:

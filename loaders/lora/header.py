@@ -8,11 +8,16 @@ _NUMBER = re.compile(r"\s*\+?(?:[0-9]{1,9}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?0?[0-9]
 # Not `ss_network_alpha`: converters multiply alpha into the factors and leave that entry as it was.
 _ALPHA_ENTRIES = ("alpha", "lora_alpha", "network_alpha")
 _RANK_ENTRIES = ("rank", "r", "dim", "lora_rank", "lora_dim", "network_rank", "network_dim", "ss_network_dim")
-_REWRITTEN_ENTRY = re.compile(r"(?i)bake|fold(?!er)|absorb|multiplied|prescal|resiz|conver[ts]|merge|fused|extract")
-_REWRITTEN_TEXT = re.compile(
-    r"(?i)\bresized? (?:from|with|to)\b|(?:alpha|scal)[^.;]{0,60}(?:baked|folded|absorbed|multiplied)"
-    r"|(?:baked|folded|absorbed|multiplied)[^.;]{0,20}(?:alpha|scal)"
+# kohya's `ss_` entries are settings of the training, such as how pictures were resized.
+_REWRITTEN_ENTRY = re.compile(
+    r"(?i)(?!ss_(?!merged)).*?(?:bake|fold(?!er)|absorb|multiplied|prescal|resiz|conver[ts]|merge|fused|extract)"
 )
+_SCALE, _INCLUDED = r"\b(?:alphas?|scal(?:es?|ing))\b", r"\b(?:pre-?)?(?:baked|folded|absorbed|multiplied)"
+_REWRITTEN_TEXT = re.compile(
+    r"(?i)\b(?:dimension|dim|rank|lora)(?: is| was)? resized\b|\bdynamic resize\b|\bresized \w+ (?:rank|dim)"
+    rf"|{_SCALE}[^.;]{{0,60}}{_INCLUDED} in(?:to)?\b|{_INCLUDED}(?: in)?[^.;,]{{0,20}}{_SCALE}"
+)
+_ABOUT_PICTURES = re.compile(r"(?i)tag|caption|prompt|trigger|word|dataset")
 _LONGEST_REMARK = 2000
 _NO = ("", "0", "false", "no", "none", "null")
 
@@ -34,7 +39,8 @@ def plain_config(metadata: Mapping[str, str]) -> dict[str, Any]:
 def was_rewritten(metadata: Mapping[str, str]) -> bool:
     """Whether it says that the file was resized, converted or merged. Such tools keep the trainer's entries."""
     return metadata.get("ss_network_dim") == "Dynamic" or any(
-        (_REWRITTEN_ENTRY.search(key) and value.strip().lower() not in _NO)
+        (_REWRITTEN_ENTRY.match(key) and value.strip().lower() not in _NO)
         or _REWRITTEN_TEXT.search(value[:_LONGEST_REMARK])
         for key, value in metadata.items()
+        if not _ABOUT_PICTURES.search(key)
     )

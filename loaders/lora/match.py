@@ -133,7 +133,8 @@ def _check_rest_counts(lora: LoraFile, result: Matched, target: Target) -> None:
     if left:
         raise WeightliftError(
             f"{lora.label} replaces whole tensors, and {text.some(left)} would be left out: this model has none of "
-            "that name and shape. It is for another variant, or needs a newer ComfyUI or its makers' nodes."
+            "that name and shape. It is for another variant, or needs a newer ComfyUI or its makers' nodes. "
+            "If only its training used them, ComfyUI's Load LoRA applies the rest."
         )
 
 

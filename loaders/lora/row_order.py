@@ -1,11 +1,13 @@
 """LoRAs for MiniMax H3's fused q, k and v, whose rows trainers have in either of two orders under one name."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from ..families.row_order import order_shown
 from .adapters import LowRank
+from .header import was_rewritten
 from .parse import LoraFile, Module
 from .scales import STOCK
 from .target import Target
@@ -26,11 +28,12 @@ def with_row_order(file: LoraFile, target: Target) -> LoraFile:
     fused = [module for module in file.modules if module.stem in runs]
     if not fused:
         return file
-    if file.metadata.get("qkv_layout") == "grouped" or file.metadata.get("key_format") == "minimax-h3-native":
+    shown = order_shown(_sizes(fused, runs[fused[0].stem]))
+    if _says_per_head(file.metadata) and shown != "comfy":
         per_head, note = True, _REGROUPED.format("as its header says")
     elif all(module.stem.startswith(("diffusion_model.", "lora_unet_")) for module in fused):
         return file
-    elif shown := order_shown(_sizes(fused, runs[fused[0].stem])):
+    elif shown:
         per_head, note = shown == "original", _REGROUPED.format("as its values show") if shown == "original" else ""
     elif all(module.dialect == "DiffSynth" for module in fused):
         per_head, note = True, f"{_REGROUPED.format('as diffusers assumes for DiffSynth')}; {_IF_COMFY}"
@@ -38,6 +41,12 @@ def with_row_order(file: LoraFile, target: Target) -> LoraFile:
         per_head, note = False, _ASSUMED
     modules = [replace(module, per_head=per_head) if module.stem in runs else module for module in file.modules]
     return replace(file, modules=modules, notes=[*file.notes, *filter(None, [note])])
+
+
+def _says_per_head(header: Mapping[str, str]) -> bool:
+    """A converter keeps the trainer's entries, whatever it does to the rows."""
+    implied = "grouped" if header.get("key_format") == "minimax-h3-native" else ""
+    return header.get("qkv_layout", implied) == "grouped" and not was_rewritten(header)
 
 
 def _runs(module: Module, target: Target) -> int:

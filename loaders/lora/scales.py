@@ -20,7 +20,10 @@ class Scales:
         self.rules = ScaleRules(checkpoint)
         alphas = [own[role] for own in modules.values() for role in ("alpha", "lora_alpha") if role in own]
         ranks = {stem: rank for stem, own in modules.items() if (rank := rank_of(own))}
-        self._by_rules = not alphas and self.rules.hold_for(ranks)
+        objection = "" if alphas else self.rules.objection(ranks)
+        self._by_rules = not (alphas or objection)
+        stated = (self.rules.of(stem).scale(as_written(stem), rank) for stem, rank in ranks.items())
+        self._set_aside = objection if objection and any(scale != 1 for scale in stated) else ""
         # One alpha of zero turns a layer off. If all are, it is the trainers' way to say "the rank".
         self._all_zero = bool(alphas) and not any(bool(alpha.float().any()) for alpha in alphas)
         self._differences: dict[str, set[float]] = {}
@@ -49,6 +52,8 @@ class Scales:
         return scale
 
     def notes(self) -> list[str]:
+        if self._set_aside:
+            return [f"the alpha in {self.rules.source} is not applied, as in {STOCK}: {self._set_aside}"]
         return [f"it has its trained strength, from {cause}: {_times(own)}" for cause, own in self._differences.items()]
 
 

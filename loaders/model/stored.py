@@ -38,6 +38,7 @@ _PREFIXES = (
     *("", "model.model.", "diffusion_model.", "transformer.", "unet.", "model.", "net.", "net_ema."),
     *("base_model.model.", "dit.", "pipe.dit.", "model.net."),
 )
+_STOCK_PREFIXES = ("model.model.", "model.", "net.")
 _COMPANIONS = ("vae.", "first_stage_model.", "pretransform.", "text_encoders.", "conditioner.")
 _FEWEST_SHARE = 8  # at least one in this many of a model's matrices has a side as wide as its attention
 _ROLES = {"first_stage_model": "vae", "cond_stage_model": "text_encoder", "conditioner": "text_encoder"}
@@ -108,6 +109,11 @@ class StoredComponent(Component):
     @property
     def has_table(self) -> bool:
         return self.family is not None and bool(self.family.mappings)
+
+    @property
+    def stock_prefix(self) -> str:
+        """One under which ComfyUI's own loaders find it among a file's other tensors: its own, if they know that."""
+        return self.prefix if self.prefix in _STOCK_PREFIXES else COMFY_PREFIX
 
     @property
     def is_relative(self) -> bool:

@@ -37,10 +37,12 @@ def find_quantized(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     dtype, found = main_dtype(tensors), dict[str, LazyTensor]()
     layers: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     unmarked: dict[str, Any] = {}
+    has_old_marker = False
     for name, tensor in tensors.items():
         layer, _, leaf = name.rpartition(".")
         if leaf == _OLD_MARKER:  # it asks for exact products only when it has two elements
             unmarked = {} if tensor.spec.shape == (2,) else {"format": None}
+            has_old_marker = True
             continue
         found[name] = tensor
         if leaf not in _NOT_PARTS:
@@ -58,7 +60,7 @@ def find_quantized(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         if SCALE in parts or (narrow and (options or has_parts)):
             parts |= {f"{DATA}.{leaf}": tensor for leaf, tensor in layers.get(name, {}).items()}
             weight = quantized_weight(name, parts, options or unmarked, dtype)
-            weight.is_marked = bool(unmarked) or marked
+            weight.is_marked = has_old_marker or marked
             found[name] = _checked(weight)
             for leaf in own.keys() - {DATA}:
                 del found[f"{layer}.{leaf}"]

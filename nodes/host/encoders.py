@@ -38,8 +38,9 @@ def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, 
     dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
     parts = [_encoder_tensors(checkpoint, dynamic, progress, notes) for checkpoint in checkpoints]
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    # The host writes into its options, so its default ones would carry one encoder's settings over to the next.
     return _checked(
-        lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type),
+        lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type, {}),
         (tensor for part in parts for tensor in part.values()),
         f"{label} (as type {kind})",
     )
@@ -57,7 +58,7 @@ def load_bundled(stored: Mapping[str, LazyTensor], metadata: dict[str, str], lab
     def load() -> Any:
         wanted = {"output_vae": part == "vae", "output_clip": part == "clip", "output_model": False}
         loaded = comfy.sd.load_state_dict_guess_config(
-            tensors, embedding_directory=folders.embeddings(), metadata=dict(metadata), **wanted
+            tensors, embedding_directory=folders.embeddings(), te_model_options={}, metadata=dict(metadata), **wanted
         )
         return loaded[1 if part == "clip" else 2]
 

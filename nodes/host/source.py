@@ -39,7 +39,7 @@ class Source:
     @classmethod
     def of(cls, model: StoredComponent, keys: KeyFilter) -> "Source":
         named = model.checkpoint.name, model.metadata, expert_of(model.checkpoint)
-        return cls(*named, model.facts(), model.kept_others(keys), model.prefix, assumed_packing(model.tensors))
+        return cls(*named, model.facts(), model.kept_others(keys), model.stock_prefix, assumed_packing(model.tensors))
 
 
 def remember(patcher: Patcher, source: Source) -> None:

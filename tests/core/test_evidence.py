@@ -130,6 +130,9 @@ def h3():
     [
         ("diffusion_model.", ".default.weight", None, False, False),
         ("diffusion_model.", ".weight", {"qkv_layout": "grouped"}, False, True),
+        ("diffusion_model.", ".weight", {"qkv_layout": "grouped"}, True, False),
+        ("diffusion_model.", ".weight", {"qkv_layout": "grouped", "converted_to": "ComfyUI"}, False, False),
+        ("diffusion_model.", ".weight", {"key_format": "minimax-h3-native", "qkv_layout": "contiguous"}, False, False),
         ("", ".default.weight", None, False, True),
         ("", ".default.weight", None, True, False),
         ("base_model.model.", ".weight", None, True, True),

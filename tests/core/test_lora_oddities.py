@@ -63,6 +63,9 @@ def test_wrappers_before_or_inside_a_prefix_do_not_matter(holder, wrappers, dial
         ({"lora_config": '{"r": 4, "lora_alpha": 8}'}, None, 2.0),
         ({"alpha": "8", "lora_rank": "4"}, None, 2.0),
         ({"alpha": "8", "alpha_baked": "false"}, None, 2.0),
+        ({"alpha": "8", "ss_tag_frequency": '{"red scales": 2, "folded in half": 1, "greyscale": 1}'}, None, 2.0),
+        ({"alpha": "8", "modelspec.description": "Folded greyscale paper, resized to 1024"}, None, 2.0),
+        ({"alpha": "8", "ss_resize_interpolation": "lanczos"}, None, 2.0),
         ({"alpha": "8", "lora_rank": "8"}, None, 1.0),
         ({"alpha": "8", "lora_alpha": "4"}, None, 1.0),
         ({"alpha": "8", "baked_scale": "0.0625"}, None, 1.0),
@@ -94,7 +97,15 @@ def test_a_headers_alpha_is_left_aside_where_ranks_vary(tmp_path, entry):
     for header in headers:
         found, report = applied(WAN, files.save(tmp_path / "lora.safetensors", lora, header))
         assert_close(found, answers.merged(WAN, (lora, 1.0)))
-        assert "Load LoRA" not in report
+        assert "is not applied, as in ComfyUI's Load LoRA: its layers have other ranks" in report
+
+
+@pytest.mark.parametrize("head", ["crepa_projector.1", "nextlat_predictor", "internal_guidance_head.proj"])
+def test_a_head_that_only_training_uses_is_left_out(head):
+    """SimpleTuner saves these beside the pairs."""
+    found, report = applied(WAN, wan_lora() | {f"transformer.{head}.weight": torch.ones(16, 16)})
+    assert_close(found, answers.merged(WAN, (wan_lora(), 1.0)))
+    assert head in report
 
 
 def test_an_alpha_of_zero_turns_a_layer_off_unless_all_have_it():

@@ -163,7 +163,7 @@ def stock_encoder(kind, tensors):
     if kind.startswith("BYT5"):  # it comes only beside another
         parts, clip_type = [*parts, architectures.zeros(CLUES["QWEN25_7B"])], comfy.sd.CLIPType.HUNYUAN_IMAGE
     with mock.patch.object(comfy.sd, "CLIP", without_weights), torch.device("meta"):
-        built = comfy.sd.load_text_encoder_state_dicts(parts, None, clip_type)
+        built = comfy.sd.load_text_encoder_state_dicts(parts, None, clip_type, {})
     encoders = [own for own in (built, *built.children()) if hasattr(own, "transformer")]
     return encoders[-1].transformer, parts[0]
 

@@ -210,7 +210,7 @@ def test_a_checkpoint_gives_stocks_weights_or_is_listed(format, prefix, marked, 
         return
     model, _, _, report = host.call("LoadShardedCheckpoint", file)
     assert not differs(values(model), exact)
-    assert stock_is_right is not False or "ComfyUI's own loader" in report
+    assert stock_is_right is None or stock_is_right != ("ComfyUI's own loader" in report)
 
 
 def test_a_header_that_lists_a_layer_which_is_not_there_is_refused():

@@ -1,7 +1,9 @@
 """Text encoders and VAEs: alone, in full checkpoints, in diffusers pipelines and from the Hub."""
 
 import copy
+import inspect
 import shutil
+from unittest import mock
 
 import diffusers
 import pytest
@@ -252,8 +254,11 @@ def test_full_size_encoders_in_transformers_names_are_whole_and_not_copied(model
     (folder / "model_index.json").write_text("{}")
     assert [entry.split("/")[1] for entry in folders.list_models()] == ["transformer", "transformer_2"]
     assert [entry.split("/")[1] for entry in folders.list_encoders()] == list(ENCODERS[name])
+    # As HiDream's Llama leaves the host's default options.
+    shared = inspect.signature(host.comfy.sd.load_text_encoder_state_dicts).parameters["model_options"].default
     before = session.private_memory()
-    model, clip, _, report = host.call("LoadShardedCheckpoint", folders.list_models()[1])
+    with mock.patch.dict(shared, vocab_size=128256):
+        model, clip, _, report = host.call("LoadShardedCheckpoint", folders.list_models()[1])
     assert clip is not None, report
     assert clip.tokenize("a red fox")
     assert session.private_memory() - before < 0.1 * clip.patcher.model_size()

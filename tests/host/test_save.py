@@ -50,6 +50,17 @@ def test_text_encoders_are_not_kept_as_stored_beside_a_clip_that_may_differ(mode
     assert "text encoders are left out" in report
 
 
+@pytest.mark.parametrize("prefix", ["transformer.", "diffusion_model.", "dit.", "net."])
+def test_stock_finds_a_saved_or_baked_model_among_its_sources_other_tensors(models, prefix):
+    weights = samples.random_weights(samples.shapes_of("wan"))
+    tensors = {prefix + name: tensor for name, tensor in weights.items()} | {"global_step": torch.tensor(5)}
+    name, expected = host.put("diffusion_models", "wan.safetensors", tensors), host.sample(host.stock(weights))
+    (baked,) = bake(models / "diffusion_models" / name, models / "baked.safetensors").files
+    for path in (baked, saved(host.load(name))[0]):
+        shutil.copy(path, models / "diffusion_models")
+        assert torch.equal(host.sample(host.unet(path.name)), expected)
+
+
 def test_a_full_checkpoint_under_a_prefix_of_its_own_loads_as_in_stock():
     from support.architectures import SKETCHES, file_shapes
 

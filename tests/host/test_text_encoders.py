@@ -72,6 +72,14 @@ def test_a_saved_encoder_with_its_lora_gives_the_graphs_output_in_stock(format):
     )
 
 
+def test_a_lora_for_a_diffusion_model_that_is_built_from_a_language_model_is_not_put_on_the_clip():
+    clip = encoders.small_qwen(host.folder("text_encoders") / encoders.small_qwen_file())
+    module = QUERY.replace("model.", "language_model.")
+    lora = host.put("loras", "o1.safetensors", samples.random_lora({f"{module}.weight": (2048, 1024)}, [module], 4, 0))
+    with answers.refused(lora, "matches nothing in this model"):
+        host.call("ApplyLoraStack", host.stock(served.sample_files("wan")[0]), clip, host.rows((lora, 1.0)))
+
+
 def test_an_encoder_that_the_host_cannot_load_quantized_is_saved_and_loaded_dequantized(models):
     config = transformers.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12)
     source = files.save(

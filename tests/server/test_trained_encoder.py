@@ -1,6 +1,7 @@
 """The main job on published weights, through the queue: Stable Audio's T5, with a LoRA as PEFT saves it."""
 
 import shutil
+from pathlib import Path
 
 import graphs
 import peft
@@ -16,7 +17,7 @@ PROMPT = "A slow piano melody over soft rain, with distant thunder and a warm do
 @pytest.fixture
 def t5(server, t5_base):
     """Its shards and the LoRA in the server's folders, and what transformers gives without and with that."""
-    folders = [server.base / own for own in ("models/text_encoders/t5", "models/loras/t5_peft", "output/clip")]
+    folders = [server.base / own for own in ("models/text_encoders/t5", "models/loras/t5_peft", "output/clip/t5")]
     model = transformers.T5EncoderModel.from_pretrained(t5_base).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(t5_base)
     model.save_pretrained(folders[0], max_shard_size="150MB")
@@ -54,11 +55,17 @@ def test_t5_base_is_loaded_stacked_quantized_and_saved_as_transformers_computes_
             "inputs": {"clip": ["2", 1], "format": "int8_convrot"},
         },
     }
-    save = {"save": {"class_type": "WeightliftSaveCheckpoint", "inputs": {"clip": ["small", 0]}}}
+    saving = {"clip": ["small", 0], "filename_prefix": "clip/t5/saved"}
+    save = {"save": {"class_type": "WeightliftSaveCheckpoint", "inputs": saving}}
     found = [encoded(server, graph, clip) for clip in (["clip", 0], ["2", 1])]
     found.append(encoded(server, graph | save, ["small", 0]))
-    (path,) = (server.base / "output" / "clip").iterdir()
-    stock = {"stock": {"class_type": "CLIPLoader", "inputs": {"clip_name": path.name, "type": "stable_audio"}}}
+    (path,) = (server.base / "output" / "clip" / "t5").iterdir()
+    stock = {
+        "stock": {
+            "class_type": "CLIPLoader",
+            "inputs": {"clip_name": str(Path("t5", path.name)), "type": "stable_audio"},
+        }
+    }
     found.append(encoded(server, stock, ["stock", 0]))
     loaded, stacked, small, saved = (own[:, : plain.shape[1]] for own in found)
     assert answers.error(expected, plain) > 0.1
