@@ -40,7 +40,7 @@ def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, 
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
     # The host writes into its options, so its default ones would carry one encoder's settings over to the next.
     return _checked(
-        lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type, {}),
+        lambda: comfy.sd.load_text_encoder_state_dicts(parts, folders.embeddings(), clip_type, model_options={}),
         (tensor for part in parts for tensor in part.values()),
         f"{label} (as type {kind})",
     )
