@@ -33,6 +33,8 @@ class Recorder:
     def __init__(self, limit: int) -> None:
         self._limit, self._width = limit, _WIDEST
         self._records: list[_Record] = []
+        self._columns: Counter[int] = Counter()
+        self._first_seen: dict[Fingerprint, _Record] = {}
         self._record_of: dict[str, _Record] = {}
         self._rows: dict[str, int] = {}
         self._calls: Counter[str] = Counter()
@@ -53,20 +55,22 @@ class Recorder:
             record = self._record_of[name] = self._record_for(name, fingerprint, inputs.shape[1])
             if record.owner == name:
                 record.recent.append(fingerprint)
+                if not record.calls:
+                    self._first_seen[fingerprint] = record
                 _accumulate(record, inputs, aside)
 
     def _record_for(self, name: str, fingerprint: Fingerprint, columns: int) -> _Record:
         record = self._record_of.get(name)
         if record is None:
-            fresh = (own for own in reversed(self._records) if own.calls == 1 and own.recent[0] == fingerprint)
-            return next(fresh, None) or self._new(name, columns)
+            same = self._first_seen.get(fingerprint)
+            return same if same and same.calls == 1 else self._new(name, columns)
         # One whose inputs were the same only at first starts anew.
         return record if record.owner == name or fingerprint in record.recent else self._new(name, columns)
 
     def _new(self, name: str, columns: int) -> _Record:
-        widths = [columns, *(record.moments.columns for record in self._records)]
+        self._columns[columns] += 1
         with torch.inference_mode(False):
-            while (needed := sum(bytes_for(own, self._width) for own in widths)) > self._limit:
+            while (needed := sum(n * bytes_for(own, self._width) for own, n in self._columns.items())) > self._limit:
                 if self._width == NARROWEST:
                     raise WeightliftError(
                         f"A calibration of this model needs more than {text.size(needed)}, and memory_gb allows "

@@ -85,6 +85,7 @@ class Watch(TorchFunctionMode):
         )
         self._layers, self._stands_for, self._recorder = layers, stands_for, Recorder(round(memory_gb * 1e9))
         self._weights: Any = WeakIdKeyDictionary()
+        self._owners: dict[int, str] = {}
         self._in_call = 0
 
     @contextmanager
@@ -125,9 +126,15 @@ class Watch(TorchFunctionMode):
             return None
         if (found := self._weights.get(tensor)) or type(tensor) is torch.Tensor:
             return found  # type: ignore[no-any-return]
-        own = (name for name, layer in self._layers.items() if layer._parameters.get("weight") is tensor)
-        name = self._stands_for(tensor) or next(own, None)
+        name = self._stands_for(tensor) or (self._owner(tensor) if tensor.ndim == 2 else None)
         return (name, False) if name and name in self._layers else None
+
+    def _owner(self, tensor: torch.Tensor) -> str | None:
+        """Layers may be given other weights during the run, as the host loads them."""
+        name = self._owners.get(id(tensor))
+        if name is None or self._layers[name]._parameters.get("weight") is not tensor:
+            self._owners = {id(own._parameters.get("weight")): name for name, own in reversed([*self._layers.items()])}
+        return self._owners.get(id(tensor))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -36,10 +36,11 @@ class StackAdapter(comfy.weight_adapter.WeightAdapterBase):
         self.weights = weights
 
     @classmethod
-    def of(cls, patches: WeightPatches, shape: tuple[int, ...]) -> "StackAdapter":
-        expanded = patched_shape(shape, patches)
+    def of(cls, patches: WeightPatches, shape: tuple[int, ...], after: "StackAdapter | None" = None) -> "StackAdapter":
+        earlier, widened = after.weights if after else ((), None)
+        expanded = patched_shape(widened or shape, patches)
         encoded = tuple((_encode(patch.adapter), patch.spans, strength) for patch, strength in patches)
-        return cls(set(), (encoded, None if expanded == shape else expanded))
+        return cls(set(), (earlier + encoded, None if expanded == shape else expanded))
 
     def patches(self, strength: float = 1.0) -> WeightPatches:
         return [(WeightPatch(_decode(code), spans), own * strength) for code, spans, own in self.weights[0] if strength]
@@ -74,8 +75,8 @@ def add_pending(patcher: Patcher, weights: Mapping[str, tuple[WeightPatches, tup
     patches = {}
     for key, (own, shape) in weights.items():
         pending = patcher.patches.get(key, [])
-        earlier = pending.pop()[1].patches() if pending and _is_plain_stack(pending[-1]) and pending[-1][0] == 1 else []
-        patches[key] = StackAdapter.of([*earlier, *own], shape)
+        earlier = pending.pop()[1] if pending and _is_plain_stack(pending[-1]) and pending[-1][0] == 1 else None
+        patches[key] = StackAdapter.of(own, shape, earlier)
     accepted = patcher.add_patches(patches)
     if dropped := patches.keys() - set(accepted):
         raise WeightliftError(
@@ -134,7 +135,7 @@ def opaque_patch(key: str, pending: Sequence[tuple[Any, ...]], shape: tuple[int,
 def identity(value: Any) -> Any:
     """Patches as plain data and tensors, for a cache key."""
     if isinstance(value, comfy.weight_adapter.WeightAdapterBase):
-        return type(value).__name__, identity(value.weights)
+        return type(value).__name__, value.weights if isinstance(value, StackAdapter) else identity(value.weights)
     return [identity(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 

@@ -45,6 +45,15 @@ class _Sidecars:
             }
         return self._sizes[dtype]
 
+    def followed_by(self, later: "_Sidecars", dtype: torch.dtype) -> "_Sidecars":
+        """The host asks every clone for its size. Factors for the same rows are only joined, so theirs add up."""
+        both = self.patches | {key: [*self.patches.get(key, ()), *own] for key, own in later.patches.items()}
+        uneven = {key: both[key] for key in later.patches if len({patch.spans for patch, _ in both[key]}) > 1}
+        joined, sizes = _Sidecars(both), self.sizes(dtype)
+        added = {key: sizes.get(key, 0) + nbytes for key, nbytes in later.sizes(dtype).items()}
+        joined._sizes[dtype] = sizes | added | _Sidecars(uneven).sizes(dtype)
+        return joined
+
 
 def _sidecars(patcher: Patcher) -> _Sidecars:
     return patcher.attachments.get(_SIDECARS) or _Sidecars({})
@@ -69,9 +78,9 @@ def sidecar_sizes(patcher: Patcher) -> dict[str, int]:
 
 def add_sidecars(clone: Patcher, patches: Mapping[str, WeightPatches]) -> None:
     """Add these patches, by weight key, as sidecars."""
-    earlier = sidecar_patches(clone)
-    joined = earlier | {key: [*earlier.get(key, []), *own] for key, own in patches.items()}
-    with_patcher_mixin(clone, HasSidecars).set_attachments(_SIDECARS, _Sidecars(joined))
+    earlier, own = _sidecars(clone), _Sidecars(dict(patches))
+    joined = earlier.followed_by(own, layers.compute_dtype(clone)) if earlier.patches else own
+    with_patcher_mixin(clone, HasSidecars).set_attachments(_SIDECARS, joined)
     clone.patches_uuid, clone.size = uuid.uuid4(), 0
 
 
