@@ -1,6 +1,6 @@
 """Anima: Cosmos Predict2 with an adapter for its text encoder."""
 
-from .table import LAYOUTS, Family, KeyMapping, SecondFolder, optional, precise, same, together, within
+from .table import Family, KeyMapping, SecondFolder, optional, precise, same, together, within
 
 _ATTENTION = (
     *(KeyMapping(f"{x}_proj", f"to_{x}") for x in "qkv"),
@@ -27,8 +27,6 @@ ANIMA = Family(
     depths={"blocks": "num_layers"},
     published={2048: (28,)},
     second_folder=SecondFolder("text_conditioner", "text adapter"),
-    kept_layouts=LAYOUTS,
-    keeps_prefix=True,
     mappings=(
         KeyMapping("x_embedder.proj.1", "patch_embed.proj"),
         *within("t_embedder.1", "time_embed.t_embedder", *same("linear_1", "linear_2")),

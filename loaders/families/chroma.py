@@ -1,7 +1,7 @@
 """Chroma: Flux with one small network in place of all its modulation."""
 
 from .flux import BLOCKS, DEPTHS, FLUX, INPUTS, as_comfy, embedder
-from .table import LAYOUTS, Family, KeyMapping, optional, same, within
+from .table import Family, KeyMapping, optional, same, within
 
 _GUIDANCE = "distilled_guidance_layer"
 
@@ -14,8 +14,6 @@ CHROMA = Family(
     depths=DEPTHS,
     published={3072: (19, 38)},
     precise_layers=rf"{_GUIDANCE}\.|nerf_blocks\.",
-    kept_layouts=LAYOUTS,
-    keeps_prefix=True,
     mappings=as_comfy(
         *optional(INPUTS[0], KeyMapping("final_layer.linear", "proj_out")),  # Radiance has others for its pixels
         INPUTS[1],

@@ -1,7 +1,7 @@
 """Flux.2 and Klein."""
 
 from .flux import BLOCKS, DEPTHS, FINAL_LAYER, FLUX, INPUTS, as_comfy, embedder
-from .table import LAYOUTS, Family, KeyMapping, together, within
+from .table import Family, KeyMapping, together, within
 
 _MODULATIONS = ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
 
@@ -13,7 +13,6 @@ FLUX_2 = Family(
     clip_type="flux2",
     depths=DEPTHS,
     published={6144: (8, 48), 4096: (8, 24), 3072: (5, 20)},
-    kept_layouts=LAYOUTS,
     mappings=as_comfy(
         *INPUTS,
         *embedder("time_in", "time_guidance_embed.timestep_embedder"),

@@ -1,7 +1,7 @@
 """Flux 3. ComfyUI takes q, k and v apart, as its makers have them, or fused."""
 
 from .flux import QKV, embedder
-from .table import LAYOUTS, Family, KeyMapping, equal_qkv, together, within
+from .table import Family, KeyMapping, equal_qkv, together, within
 
 _MODES = ("image", "image_cond")
 _LAYERS = ("in_layer", "out_layer")
@@ -24,8 +24,6 @@ FLUX_3 = Family(
     published={3072: (28, 5)},
     host_version="0.42.0",
     reads_pipeline_vae=False,
-    kept_layouts=LAYOUTS,
-    keeps_prefix=True,
     mappings=(
         *(KeyMapping(f"emb_in.{mode}", f"x_embedders.{mode}") for mode in _MODES),
         KeyMapping("txt_in", "context_embedder"),

@@ -67,7 +67,6 @@ HUNYUAN_VIDEO_15 = Family(
     depths={"double_blocks": "num_layers"},
     published={2048: (54,)},
     reads_pipeline_vae=False,
-    kept_layouts=("diffusers",),
     mappings=(
         *_INPUTS,
         *embedder("time_in", "time_embed.timestep_embedder"),

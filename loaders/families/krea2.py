@@ -1,6 +1,6 @@
 """Krea 2."""
 
-from .table import LAYOUTS, Family, KeyMapping, precise, within
+from .table import Family, KeyMapping, precise, within
 
 
 def _norm(comfy: str, diffusers: str) -> KeyMapping:
@@ -29,8 +29,6 @@ KREA_2 = Family(
     depths={"blocks": "num_layers"},
     published={6144: (28,)},
     host_version="0.30.0",
-    kept_layouts=LAYOUTS,
-    keeps_prefix=True,
     mappings=(
         KeyMapping("first", "img_in"),
         KeyMapping("tmlp.0", "time_embed.linear_1"),

@@ -54,8 +54,6 @@ H3 = Family(
     original_class="MiniMaxH3DiTModel",
     host_version="0.30.0",
     reads_pipeline_vae=False,
-    kept_layouts=("comfy", "diffusers"),
-    keeps_prefix=True,
     mappings=(
         *_SHARED,
         KeyMapping("time_embedder.proj_in", "time_embedder.linear_1"),

@@ -1,6 +1,6 @@
 """Qwen-Image and its Edit models, whose names are the same everywhere, and Qwen-Image 2.1."""
 
-from .table import LAYOUTS, Family, KeyMapping, halves, has_columns, optional, same, within
+from .table import Family, KeyMapping, halves, has_columns, optional, same, within
 
 _BLOCK = (
     *(f"{stream}_{name}" for stream in ("img", "txt") for name in ("mlp.net.0.proj", "mlp.net.2")),
@@ -43,8 +43,6 @@ QWEN_IMAGE_21 = Family(
     host_version="0.37.0",
     host_layouts=("comfy", "original", "diffusers"),
     reads_pipeline_vae=False,
-    kept_layouts=LAYOUTS,
-    keeps_prefix=True,
     mappings=(
         *same("img_in", "txt_in.text_norm", "txt_in.in_layer", "txt_in.out_layer"),
         *same("time_text_embed.timestep_embedder.linear_1", "time_text_embed.timestep_embedder.linear_2"),

@@ -174,12 +174,8 @@ class Family:
     """Those that ComfyUI takes as they are."""
     reads_pipeline_vae: bool = True
     """Whether its VAE can be loaded from diffusers' names."""
-    kept_layouts: tuple[Layout, ...] = ()
-    """A source in one of these keeps its names in a baked folder. Any other gets ComfyUI's."""
     is_unet: bool = False
     """Whether `unet.py` has its names."""
-    keeps_prefix: bool = False
-    """Whether `Recipe.stream` and a baked folder leave a prefix such as `net.` on its names."""
 
     @cached_property
     def block_lists(self) -> dict[str, set[str]]:

@@ -45,8 +45,8 @@ def bake(
 ) -> Baked:
     """Stream a recipe to one file, to shards of at most `max_shard_size`, or to a file per block.
 
-    A single file gets ComfyUI's names, unless the recipe names a layout; a folder of some families keeps its
-    source's. With a `group`, every rank of it must call this, and they divide the work.
+    A family with a table gets ComfyUI's names, unless the recipe names a layout. With a `group`, every rank of it
+    must call this, and they divide the work.
     """
     recipe, world = as_recipe(recipe), World(group, alone=group is None)
     with world.together():
@@ -59,9 +59,8 @@ def bake(
         model.check_complete(recipe.keys)
         check_not_assumed(assumed_packing(model.tensors), model.label)
         model = for_bake(model, recipe.layout, is_set, recipe.keys, recipe.mmap)
-        model = model.with_stored_prefix() if is_set and not recipe.layout else model
         stack = recipe.stack(model)
-        plan, prefix = _plan_model(recipe, model, stack, is_set), model.prefix if model.others else model.kept_prefix
+        plan, prefix = _plan_model(recipe, model, stack, is_set), model.prefix if model.others else ""
         if model.others and not is_set and recipe.layout in (None, "comfy"):
             prefix = model.stock_prefix
         if is_set and recipe.layout == "diffusers":

@@ -93,8 +93,8 @@ class Recipe:
         if self.layout in ("comfy", "original"):
             model = with_second_folder(model, self.mmap)
         model.check_complete(self.keys)
-        model = model.in_layout(self.layout) if self.layout else model.with_stored_prefix()
-        prefix = model.prefix if model.tensors.keys() & model.others.keys() else model.kept_prefix
+        model = model.in_layout(self.layout) if self.layout else model
+        prefix = model.prefix if model.tensors.keys() & model.others.keys() else ""
         stack = self.stack(model)
         return self.with_others(self.plan_model(model, stack), model, stack, prefix)
 

@@ -11,7 +11,6 @@ from ..common import WeightliftError, text
 from ..families.table import Layout, hidden_width
 from .pipeline import (
     check_second_folder,
-    lacks_second_folder,
     with_markers,
     with_scheduler_settings,
     with_second_folder,
@@ -68,7 +67,7 @@ def is_foreign_layout(model: StoredComponent) -> bool:
 def for_bake(
     model: StoredComponent, layout: Layout | None, is_set: bool, keys: KeyFilter, mmap: bool
 ) -> StoredComponent:
-    """The model as it is baked. Unless a layout is asked for, it is ComfyUI's, but for some families' folders."""
+    """The model as it is baked. Unless a layout is asked for, it is ComfyUI's."""
     family, whole = model.family, with_second_folder(model, mmap)
     if family is None or not model.has_table:
         if is_foreign_layout(model) and layout != "diffusers":
@@ -78,15 +77,11 @@ def for_bake(
             )
         return with_markers(model, in_header=True) if is_set else with_scheduler_settings(model)
     in_diffusers = model.layout == "diffusers"
-    alone = in_diffusers and lacks_second_folder(whole)
-    if layout is None and is_set and (model.layout in family.kept_layouts or alone):
-        stays = f"it keeps {model.layout} names, as a folder; for ComfyUI's own loader, bake one file"
-        return with_settings(model).with_notes(*([stays] if model.layout not in family.host_layouts else []))
     if layout is None and not family.runs_in_comfy:
         return model
     if layout == "diffusers":
         return with_settings(whole).in_layout(layout) if in_diffusers else _converted(whole, layout, keys)
-    if alone:
+    if in_diffusers:
         check_second_folder(whole)
     whole.check_complete(keys)
     return _converted(whole, layout or "comfy", keys)

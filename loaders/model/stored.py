@@ -131,11 +131,6 @@ class StoredComponent(Component):
     def with_notes(self, *notes: str) -> "StoredComponent":
         return replace(self, notes=(*self.notes, *notes))
 
-    def with_stored_prefix(self) -> "StoredComponent":
-        """The model with the prefix that its family leaves on its names, where they are kept as stored."""
-        kept = self.family and self.family.keeps_prefix and self.prefix != COMFY_PREFIX
-        return replace(self, kept_prefix=self.prefix) if kept else self
-
     def unknown_weights(self, keys: KeyFilter | None = None) -> list[str]:
         """The weights that its family's table does not account for. With any, it is a relative of that family."""
         if self.family is None or not self.has_table:

@@ -183,15 +183,13 @@ def test_simpletuner_says_which_half_of_h3s_mlp_comes_first(tmp_path, h3, gate_f
 
 
 @pytest.mark.parametrize("name", ["h3", "krea2", "flux2", "hunyuanvideo15", "qwenimage21", "flux3"])
-def test_a_stream_and_a_folder_keep_their_names_unless_a_layout_is_asked_for(tmp_path, name):
+def test_a_stream_keeps_its_names_and_a_folder_has_comfyuis_unless_a_layout_is_asked_for(tmp_path, name):
     theirs = weights_of(name)
     source = files.save(tmp_path / "model.safetensors", theirs)
     assert_same(dict(Recipe(source).stream()), theirs)
-    assert_same(Checkpoint(bake(source, tmp_path / "set", per_block=True).files[0]), theirs)
+    assert_same(Checkpoint(bake(Recipe(source, layout="diffusers"), tmp_path / "set", per_block=True).files[0]), theirs)
     single = load_file(bake(source, tmp_path / "one.safetensors").files[0])
-    assert (
-        main(["bake", str(source), "--layout", "comfy", "--max-shard-size", "1MB", "-o", str(tmp_path / "comfy")]) == 0
-    )
+    assert main(["bake", str(source), "--max-shard-size", "1MB", "-o", str(tmp_path / "comfy")]) == 0
     assert_same(Checkpoint(tmp_path / "comfy"), single)
     assert (
         main(["bake", str(tmp_path / "comfy"), "--layout", "diffusers", "-o", str(tmp_path / "back.safetensors")]) == 0
@@ -199,11 +197,11 @@ def test_a_stream_and_a_folder_keep_their_names_unless_a_layout_is_asked_for(tmp
     assert_same(load_file(tmp_path / "back.safetensors"), theirs)
 
 
-def test_a_prefix_stays_in_a_stream_and_goes_from_a_single_file(tmp_path):
+def test_a_prefix_goes_from_a_stream_and_a_file_and_stays_for_a_module_that_has_it(tmp_path):
     comfy = dict(Recipe(weights_of("krea2"), layout="comfy").stream())
     stored = {f"net.{name}": tensor for name, tensor in comfy.items()}
-    assert_same(dict(Recipe(stored).stream()), stored)
-    assert set(dict(Recipe(stored, include="net.first.*").stream())) == {"net.first.weight", "net.first.bias"}
+    assert_same(dict(Recipe(stored).stream()), comfy)
+    assert set(dict(Recipe(stored, include="first.*").stream())) == {"first.weight", "first.bias"}
     assert_same(load_file(bake(stored, tmp_path / "one.safetensors").files[0]), comfy)
     theirs = weights_of("krea2")
     holder = torch.nn.ModuleDict({"net": todays_models.empty("krea2")["transformer"]})

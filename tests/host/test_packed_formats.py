@@ -66,7 +66,7 @@ def test_a_lora_after_the_node_keeps_its_effect_also_once_saved(format):
     assert answers.surviving_share(weak[name], base[name], expected[name]) == pytest.approx(0.1, rel=0.05)
 
 
-@pytest.mark.parametrize("mode", ["auto", "merge"])
+@pytest.mark.parametrize("mode", ["auto", "runtime"])
 def test_an_int8_model_goes_to_4_bits_with_its_lora_once(mode):
     tensors, exact = quantized.quantize(WEIGHTS, "int8_convrot")
     source = with_lora(loaded(tensors), mode=mode)
@@ -213,7 +213,7 @@ def test_animas_adapter_is_kept_under_any_prefix(prefix):
     shapes = dict.fromkeys(("llm_adapter.blocks.0.cross_attn.q_proj.weight", "blocks.0.mlp.layer1.weight"), (64, 64))
     stored = {prefix + name: tensor for name, tensor in samples.random_weights(shapes).items()}
     found = dict(Recipe(stored, format="int8", include=list(shapes)).stream())
-    assert [found[prefix + name].dtype for name in shapes] == [torch.float32, torch.int8]
+    assert [found[name].dtype for name in shapes] == [torch.float32, torch.int8]
 
 
 @pytest.mark.parametrize(("model", "gigabytes"), [("qwen_image", 20.5), ("minimax_h3", 34.0)])
