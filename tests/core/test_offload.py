@@ -18,6 +18,7 @@ from support.answers import refused
 from weightlift import Recipe, WeightliftError, load_into, offload_blocks
 from weightlift.loaders.checkpoint import lazy
 from weightlift.loaders.common import memory, pages
+from weightlift.loaders.offload import ring
 from weightlift.loaders.offload.blocks import places
 from weightlift.loaders.offload.placement import Options, place
 from weightlift.loaders.offload.storage import releasing
@@ -319,6 +320,24 @@ def test_what_cannot_be_right_is_refused():
         offload_blocks(torch.nn.Linear(2, 2))
     with refused("meta device"):
         offload_blocks(toy.empty())
+
+
+@torch.no_grad()
+def test_a_block_that_changes_after_it_was_fetched_ahead_is_fetched_again(monkeypatch):
+    def fill(*arguments, fill=ring._fill):
+        event = fill(*arguments)
+        filled.release()
+        return event
+
+    filled, model = threading.Semaphore(0), torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    plain, x = copy.deepcopy(model), torch.randn(2, 8)
+    monkeypatch.setattr(ring, "_fill", fill)
+    with offload_blocks(model, "cpu", resident_blocks=0):
+        model[0](x)
+        assert filled.acquire(timeout=60) and filled.acquire(timeout=60)  # the second block is in a slot now
+        for own in (model, plain):
+            own[1].weight.mul_(2)
+        assert torch.equal(model[1](x), plain[1](x))
 
 
 class Block(torch.nn.Module):

@@ -4,11 +4,13 @@ import weakref
 import pytest
 import samples
 import torch
+from in_process import as_node
 
 from support import answers, files, host, served
 from weightlift.loaders.offload.buffer import BlockBuffer
 from weightlift.loaders.offload.transfer import Transfer
 from weightlift.nodes.host import pins
+from weightlift.nodes.host.derive import derive
 
 
 @pytest.fixture
@@ -97,6 +99,24 @@ def test_loras_after_the_node_change_and_come_off(request, wan, source):
     streamed = host.offload(model, source=source)
     for chosen in (loras[:1], loras[1:], []):
         assert torch.equal(host.sample(host.stack(streamed, *chosen)), host.sample(host.stack(model, *chosen)))
+
+
+def test_stocks_save_of_a_loaded_model_has_a_lora_after_the_node_once(wan):
+    model, loras = wan
+    streamed = host.stack(host.offload(model, resident_blocks=1), *loras)
+    expected = host.sample(streamed)
+    with as_node():
+        saved = {name: weight.to("cpu").clone() for name, weight in streamed.state_dict_for_saving().items()}
+    assert torch.equal(host.sample(host.stock(saved)), expected)
+
+
+def test_a_copy_of_a_loaded_model_does_not_pass_for_patched(wan):
+    model, loras = wan
+    expected = host.sample(host.stock_lora(model, *loras[0]))
+    host.sample(model)
+    with as_node():
+        copied = derive(model, "the test", dynamic=False)
+    assert torch.equal(host.sample(host.stock_lora(copied, *loras[0])), expected)
 
 
 def test_cancel_stops_the_merge_of_a_lora_after_the_node(wan, monkeypatch):
