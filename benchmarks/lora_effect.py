@@ -39,7 +39,7 @@ def _quantized(weights: dict[str, torch.Tensor], modules: list[str], format: str
 
 @torch.inference_mode()
 def errors(folder: str, seed: int) -> dict[str, list[float]]:
-    """For each format, ours and stock's, in percent of the effect that the LoRA has on the fp32 model."""
+    """For each format, ours, stock's and our sidecars', in percent of the LoRA's effect on the fp32 model."""
     host, shapes = models.Host(folder), samples.shapes_of("wan-256-deep")
     weights, modules = samples.random_weights(shapes, seed=seed), samples.block_linears(shapes)
     save_file(samples.random_lora(shapes, modules, _RANK, seed, None, _SHARE), Path(folder, "effect-lora.safetensors"))
@@ -50,17 +50,19 @@ def errors(folder: str, seed: int) -> dict[str, list[float]]:
         before = host.step(model, 8, 2)
         return host.step(patched, 8, 2) - before
 
-    def by_us(name: str) -> torch.Tensor:
+    def by_us(name: str, mode: str = "auto") -> torch.Tensor:
         model = host.ours.LoadShardedCheckpoint.execute(name).args[0]
         rows = {"loras": "1", "lora_1": "effect-lora.safetensors", "strength_1": 1.0}
-        return host.step(host.ours.ApplyLoraStack.execute(model, loras=rows).args[0], 8, 2) - host.step(model, 8, 2)
+        patched = host.ours.ApplyLoraStack.execute(model, loras=rows, mode=mode).args[0]
+        return host.step(patched, 8, 2) - host.step(model, 8, 2)
 
     save_file(weights, Path(folder, "effect.safetensors"))
     expected, found = by_stock("effect.safetensors"), {}
     for format in _FORMATS:
         name = f"effect {format}.safetensors"
         save_file({key: t.contiguous() for key, t in _quantized(weights, modules, format).items()}, Path(folder, name))
-        found[format] = [100 * float((route(name) - expected).norm() / expected.norm()) for route in (by_us, by_stock)]
+        effects = by_us(name), by_stock(name), by_us(name, "runtime")
+        found[format] = [100 * float((effect - expected).norm() / expected.norm()) for effect in effects]
     return found
 
 
@@ -68,5 +70,8 @@ def rows(folder: Path) -> Iterator[Row]:
     runs = [fresh(errors, str(folder), seed) for seed in range(_SEEDS)]
     for format in _FORMATS:
         print(format, [[round(error, 1) for error in run[format]] for run in runs])
-        ours, theirs = (median(run[format][side] for run in runs) for side in (0, 1))
-        yield Row(f"Error in a LoRA's effect on {format}", ours, theirs, "%", "stock", within=1)
+        ours, theirs, sidecars = (median(run[format][side] for run in runs) for side in range(3))
+        is_merged = format.startswith("int8")
+        yield Row(f"Error in a LoRA's effect on {format}", ours, theirs, "%", "stock", within=1.05 if is_merged else 1)
+        if is_merged:
+            yield Row("The same in `runtime` mode", sidecars, theirs, "%", "stock", within=1)

@@ -266,7 +266,10 @@ def _suits_sidecars(step: Step, patches: Patches, policy: Policy) -> bool:
         return False
     if policy.lora_mode == "runtime" or (policy.host_merges and _is_smoothed(step.source)):
         return True
-    return policy.lora_mode == "auto" and coarse and step.codec in (None, stored_codec(step.source))
+    stored = stored_codec(step.source)
+    if policy.host_merges and stored and (stored.dtype, stored.bits) == (torch.int8, 8):
+        return False  # its levels are close enough to keep the effect, and a sidecar would make each step slower
+    return policy.lora_mode == "auto" and coarse and step.codec in (None, stored)
 
 
 def _is_smoothed(tensor: LazyTensor) -> bool:

@@ -35,7 +35,7 @@ class ApplyLoraStack(io.ComfyNode):
                     ["auto", "merge", "runtime"],
                     "mode",
                     "auto",
-                    "auto merges into full-precision weights, and adds sidecars to quantized ones.",
+                    "auto merges into full-precision and int8 weights, and adds sidecars to FP8 and smaller ones.",
                 ),
                 advanced(
                     ["report", "error"],

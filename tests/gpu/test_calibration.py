@@ -10,9 +10,9 @@ from support.simulated_gpu import card
 from weightlift import Recipe, calibrate
 
 
-@pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
-def test_a_model_that_does_not_fit_gives_the_calibration_of_one_that_does(format):
-    model = host.stack(host.load(gpu.model_file(gpu.DEEP, format)), (gpu.lora(gpu.DEEP)[0], 1.0))
+@pytest.mark.parametrize(("format", "mode"), [("bf16", "auto"), ("int8_convrot", "runtime")])
+def test_a_model_that_does_not_fit_gives_the_calibration_of_one_that_does(format, mode):
+    model = host.stack(host.load(gpu.model_file(gpu.DEEP, format)), (gpu.lora(gpu.DEEP)[0], 1.0), mode=mode)
     before, expected = gpu.sample(model), calibrated(model, steps=1)
     assert "blocks.5.ffn.2" in expected.layers
     assert not any(record.blocks.is_cuda for record in expected.records)

@@ -166,8 +166,8 @@ def test_a_text_encoder_saved_with_a_rotation_of_64_encodes(monkeypatch):
     exact = host.put("text_encoders", "exact.safetensors", kitchen.decoded(tensors))
     expected = encoders.encoded(encoders.small_qwen(host.folder("text_encoders") / exact))
     settings = {"qwen3_06b_model_config": {"num_hidden_layers": 2, "intermediate_size": 512, "vocab_size": 1000}}
-    load = partial(host.comfy.sd.load_text_encoder_state_dicts, model_options=settings)
-    monkeypatch.setattr(host.comfy.sd, "load_text_encoder_state_dicts", load)
+    load = host.comfy.sd.load_text_encoder_state_dicts
+    monkeypatch.setattr(host.comfy.sd, load.__name__, lambda *given, model_options: load(*given, settings))
     clip, report = host.call("LoadShardedTextEncoder", host.put("text_encoders", "old.safetensors", tensors))
     assert "1 layer stored as w4a8 in groups of 64" in report
     assert answers.error(encoders.encoded(clip), expected) < 0.01

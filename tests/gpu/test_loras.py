@@ -23,27 +23,41 @@ def lora_effect(model, exact, family, lora, **inputs):
 
 @pytest.mark.parametrize("family", gpu.FAMILIES)
 def test_a_whole_lora_on_int8_convrot_is_as_right_as_with_stock(family):
-    name, exact, lora = gpu.model_file(family, "int8_convrot"), gpu.stored(family, "int8_convrot")[1], gpu.lora(family)
-    ours, report = lora_effect(host.load(name), exact, family, lora)
-    stock = host.unet(name)
-    latents = gpu.sample(host.stock_lora(stock, lora[0], 1.0)), gpu.sample(stock)
-    theirs = gpu.effect_error(
-        *latents, gpu.merged_latent(exact, family, (lora[1], 1.0)), gpu.merged_latent(exact, family)
-    )
-    assert "at full effect" in report
-    assert ours < min(0.2, 1.05 * theirs)
+    """Over three LoRAs, since a merge is rounded stochastically."""
+    name, exact = gpu.model_file(family, "int8_convrot"), gpu.stored(family, "int8_convrot")[1]
+    model, stock, errors = host.load(name), host.unet(name), []
+    plain, stock_plain, expected_plain = gpu.sample(model), gpu.sample(stock), gpu.merged_latent(exact, family)
+    for file, tensors in (gpu.lora(family, seed=seed) for seed in (1, 2, 3)):
+        routes = [(host.stack(model, (file, 1.0), mode=mode), plain) for mode in ("auto", "runtime")]
+        routes.append((host.stock_lora(stock, file, 1.0), stock_plain))
+        expected = gpu.merged_latent(exact, family, (tensors, 1.0))
+        errors.append([gpu.effect_error(gpu.sample(own), before, expected, expected_plain) for own, before in routes])
+    merged, sidecars, theirs = torch.tensor(errors).mean(0)
+    assert max(merged, sidecars) < min(0.2, 1.05 * theirs)
 
 
 @pytest.mark.counted
 @pytest.mark.vram("dynamic")
 @pytest.mark.parametrize("family", gpu.FAMILIES)
 @pytest.mark.parametrize("marked", [{}, {"full_precision_matrix_mult": True}], ids=["as published", "marked exact"])
-def test_auto_keeps_every_int8_kernel_that_stock_keeps(family, marked):
+def test_on_int8_a_merge_costs_what_stocks_does_and_a_sidecar_keeps_the_kernel(family, marked):
     model = host.unet(gpu.put(quantized.quantize(gpu.weights(family), "int8_convrot", **marked)[0], family))
     lora = gpu.lora(family)[0]
-    ours, theirs = gpu.step_counts(host.stack(model, (lora, 1.0))), gpu.step_counts(host.stock_lora(model, lora, 1.0))
-    assert ours["kernel._int_mm"] >= theirs["kernel._int_mm"] > 0
-    assert ours.of("wait") <= theirs.of("wait") + 2
+    merged, sidecars = (gpu.step_counts(host.stack(model, (lora, 1.0), mode=mode)) for mode in ("auto", "runtime"))
+    theirs = gpu.step_counts(host.stock_lora(model, lora, 1.0))
+    assert merged.of("kernel") <= theirs.of("kernel") < sidecars.of("kernel")
+    for ours in (merged, sidecars):
+        assert ours["kernel._int_mm"] >= theirs["kernel._int_mm"] > 0
+        assert ours.of("wait") <= theirs.of("wait") + 2
+
+
+@pytest.mark.counted
+@pytest.mark.vram("dynamic")
+def test_a_large_lora_on_int8_runs_on_a_card_that_is_too_small_for_its_factors():
+    model, (name, tensors) = host.unet(gpu.model_file(gpu.DEEP, "int8_convrot")), gpu.lora(gpu.DEEP, rank=128)
+    plain, expected = gpu.sample(model), gpu.sample(host.stock_lora(model, name, 1.0))
+    with gpu.small_card(sum(tensor.nbytes for tensor in tensors.values()), activations=2_000_000):
+        assert gpu.effect_error(gpu.sample(host.stack(model, (name, 1.0))), plain, expected, plain) < 0.15
 
 
 @pytest.mark.counted
@@ -100,11 +114,11 @@ def computed_by(way, model):
 
 @pytest.mark.vram("dynamic", "classic")
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
-def test_another_pack_may_compute_a_layer_in_any_way(way, format):
+@pytest.mark.parametrize(("format", "mode"), [("bf16", "auto"), ("int8_convrot", "auto"), ("int8_convrot", "runtime")])
+def test_another_pack_may_compute_a_layer_in_any_way(way, format, mode):
     model, lora = host.load(gpu.model_file(format=format)), gpu.lora(part="ffn.2", size=0.6)
     exact = gpu.stored("wan-256", format)[1]
-    assert lora_effect(computed_by(way, model), exact, "wan-256", lora)[0] < 0.15
+    assert lora_effect(computed_by(way, model), exact, "wan-256", lora, mode=mode)[0] < 0.15
 
 
 class Holding:
@@ -166,7 +180,7 @@ def test_a_lora_is_merged_into_a_layer_that_another_pack_has_put_in():
 
 def test_patching_a_clone_leaves_no_lora_in_the_model_that_it_came_from():
     model, first, second = host.load(gpu.model_file(format="int8_convrot")), gpu.lora()[0], gpu.lora(seed=2)[0]
-    plain, patched = gpu.sample(model), host.stack(model, (first, 1.0))
+    plain, patched = gpu.sample(model), host.stack(model, (first, 1.0), mode="runtime")
     expected = gpu.sample(patched)
     later = [host.stock_lora(patched, second, 1.0), host.stack(patched, (second, 1.0), mode="merge")]
     assert torch.equal(gpu.sample(model), plain)
@@ -187,7 +201,7 @@ def test_a_model_merge_scales_sidecars_with_their_weights():
 
 
 def test_a_pack_that_cannot_be_served_is_named():
-    model = host.stack(host.load(gpu.model_file(format="int8_convrot")), (gpu.lora()[0], 1.0))
+    model = host.stack(host.load(gpu.model_file(format="int8_convrot")), (gpu.lora()[0], 1.0), mode="runtime")
     ffn = model.model.diffusion_model.blocks[1].ffn
     with answers.refused("blocks.1.ffn.2", "leave out its LoRA", "Remove that node"):
         gpu.sample(gpu.patched(model, blocks__1__ffn__forward=lambda x: ffn[2].weight._qdata))

@@ -30,14 +30,18 @@ def test_after_stocks_loader_it_gives_stocks_latent(dtype, weight_dtype):
 
 
 @pytest.mark.parametrize("source", ["ram", "disk"])
-@pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
-def test_streamed_loras_give_the_resident_latent(source, format):
+@pytest.mark.parametrize(
+    ("format", "mode", "tolerance"),
+    [("bf16", "auto", 0.02), ("int8_convrot", "runtime", 0.02), ("int8_convrot", "auto", 0.06)],
+)
+def test_streamed_loras_give_the_resident_latent(source, format, mode, tolerance):
+    """A merge into int8 is rounded stochastically, by the host or by us."""
     model, loras = host.load(gpu.model_file(format=format)), [gpu.lora(seed=seed)[0] for seed in (1, 2)]
-    first = host.stack(model, (loras[0], 1.0))
-    plain, expected = gpu.sample(model), gpu.sample(host.stack(first, (loras[1], 1.0)))
-    streamed = host.stack(host.offload(first, source=source), (loras[1], 1.0))
+    first = host.stack(model, (loras[0], 1.0), mode=mode)
+    plain, expected = gpu.sample(model), gpu.sample(host.stack(first, (loras[1], 1.0), mode=mode))
+    streamed = host.stack(host.offload(first, source=source), (loras[1], 1.0), mode=mode)
     found = gpu.sample(streamed)
-    assert gpu.effect_error(found, plain, expected, plain) < 0.02
+    assert gpu.effect_error(found, plain, expected, plain) < tolerance
     management.unload_all_models()
     assert torch.equal(gpu.sample(streamed), found)
 
@@ -45,7 +49,9 @@ def test_streamed_loras_give_the_resident_latent(source, format):
 @pytest.mark.counted
 @pytest.mark.parametrize("source", ["ram", "disk"])
 def test_a_budget_holds_and_a_step_drains_no_stream(source):
-    model = host.stack(host.load(gpu.model_file(gpu.DEEP, format="int8_convrot")), (gpu.lora(gpu.DEEP)[0], 1.0))
+    model = host.stack(
+        host.load(gpu.model_file(gpu.DEEP, format="int8_convrot")), (gpu.lora(gpu.DEEP)[0], 1.0), mode="runtime"
+    )
     streamed, before = host.offload(model, -1, budget_gb=0.007, source=source), card.used
     held = []
     gpu.sample(streamed, callback=lambda *_: held.append(card.used - before))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support import answers, gpu, host, quantized
 
 CHAINS = {
-    "sidecars": lambda lora: host.stack(host.load(gpu.model_file(format="int8_convrot")), lora),
+    "sidecars": lambda lora: host.stack(host.load(gpu.model_file(format="int8_convrot")), lora, mode="runtime"),
     "quantized": lambda lora: host.fp8(host.stack(host.load(gpu.model_file()), lora), format="int8_convrot"),
     "streamed": lambda lora: host.offload(host.stack(host.load(gpu.model_file()), lora), resident_blocks=1),
 }

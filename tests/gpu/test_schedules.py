@@ -27,7 +27,7 @@ def test_a_lora_follows_the_steps_resident_or_offloaded(format):
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_a_step_uploads_no_more_than_with_a_constant_lora_and_waits_once_more(offloaded):
     name, model = gpu.lora()[0], host.load(gpu.model_file(format="int8_convrot"))
-    routes = (host.stack(model, row) for row in ((name, 1.0), schedules.row(name, SCHEDULE)))
+    routes = (host.stack(model, row, mode="runtime") for row in ((name, 1.0), schedules.row(name, SCHEDULE)))
     constant, timed = (gpu.step_counts(host.offload(route) if offloaded else route) for route in routes)
     assert timed.of("wait") <= constant.of("wait") + 1
     assert timed.of("up") <= constant.of("up")

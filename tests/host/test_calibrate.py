@@ -58,8 +58,8 @@ def test_it_records_what_stocks_layers_get_with_shared_records_also_when_offload
     assert_alike(calibrated(host.offload(model, 0, source="disk")), found, 1e-4)
 
 
-@pytest.mark.parametrize("with_lora", [False, True])
-def test_a_layer_that_the_host_computes_without_calling_it_is_recorded(with_lora):
+@pytest.mark.parametrize("mode", [None, "auto", "runtime"])
+def test_a_layer_that_the_host_computes_without_calling_it_is_recorded(mode):
     weights = samples.random_weights(samples.shapes_of("h3"), torch.bfloat16)
     stored, exact = quantized.quantize(weights, "int8_convrot")
     shapes, found = {name: tuple(tensor.shape) for name, tensor in weights.items()}, []
@@ -68,7 +68,7 @@ def test_a_layer_that_the_host_computes_without_calling_it_is_recorded(with_lora
     )
     for name, tensors in (("int8", stored), ("plain", {key: tensor.float() for key, tensor in exact.items()})):
         model = host.load(host.put("diffusion_models", f"{name}.safetensors", tensors, samples.HEADERS.get("h3")))
-        found.append(calibrated(host.stack(model, (lora, 1.0)) if with_lora else model))
+        found.append(calibrated(host.stack(model, (lora, 1.0), mode=mode) if mode else model))
     assert "blocks.0.mlp.fc2" in found[0].layers
     assert_alike(*found, 0.05)
 

@@ -18,6 +18,25 @@ def wan():
     return host.load(host.put("diffusion_models", "wan.safetensors", weights)), weights, loras, names
 
 
+@pytest.mark.parametrize("mode", ["auto", "runtime"])
+def test_a_stack_does_no_work_on_the_loras_of_those_before_it(wan, monkeypatch, mode):
+    from weightlift.loaders.lora.adapters import LowRank
+
+    def counted(adapter, *arguments, real=LowRank.factors):
+        calls.append(adapter)
+        return real(adapter, *arguments)
+
+    calls, counts, (model, _, _, names) = [], [], wan
+    monkeypatch.setattr(LowRank, "factors", counted)
+    monkeypatch.setattr(LowRank, "__post_init__", lambda own, real=LowRank.__post_init__: calls.append(real(own)))
+    for _ in range(6):
+        calls.clear()
+        model = host.stack(model, names[0], mode=mode)
+        model.model_size()
+        counts.append(len(calls))
+    assert 0 < counts[-1] <= counts[1]
+
+
 def test_chained_stacks_and_lora_stack_make_one_patch_per_weight(wan):
     model, weights, loras, names = wan
     first = host.stack(model, names[0])
@@ -78,15 +97,15 @@ def test_adapter_survives_the_dynamic_patcher_and_merges_in_fp32(wan):
     assert (found != expected).float().mean() < 0.002
 
 
-@pytest.mark.parametrize("format", ["fp8_e4m3fn", "int8"])
+@pytest.mark.parametrize(("format", "mode"), [("fp8_e4m3fn", "auto"), ("int8", "runtime")])
 @pytest.mark.parametrize("then", [lambda m: m, host.offload, lambda m: m.clone(force_deepcopy=True)])
-def test_weak_lora_on_quantized_weights_keeps_its_full_effect(wan, format, then):
+def test_weak_lora_on_quantized_weights_keeps_its_full_effect(wan, format, mode, then):
     model, _, loras, names = wan
     quantized = host.fp8(model, format=format)
     base, plain = answers.dequantized(host.weights_of(quantized)), host.sample(quantized)
     expected = host.sample(host.stock(answers.merged(base, *((tensors, 0.02) for tensors, _ in loras))))
     patched, _, report, _ = host.call(
-        "ApplyLoraStack", quantized, loras=host.rows(*((name, 0.02) for name, _ in names))
+        "ApplyLoraStack", quantized, loras=host.rows(*((name, 0.02) for name, _ in names)), mode=mode
     )
     assert "as sidecars" in report
     with torch.inference_mode():
@@ -105,7 +124,7 @@ def test_stocks_compile_keeps_sidecars(format):
     shapes = samples.shapes_of("wan-256", num_layers=1)
     model = host.stock(quantized.quantize(samples.random_weights(shapes), format)[0])
     lora = host.put("loras", "a.safetensors", samples.random_lora(shapes, ["blocks.0.ffn.0", "blocks.0.ffn.2"], 4, 0))
-    patched = host.stack(model, (lora, 3.0))
+    patched = host.stack(model, (lora, 3.0), mode="runtime")
     compiled = patched.clone()
     set_torch_compile_wrapper(model=compiled, backend="eager", keys=["diffusion_model.blocks.0.ffn"])
     found, plain, expected = (host.sample(own, steps=1) for own in (compiled, model, patched))
@@ -129,7 +148,7 @@ def test_folding_into_quantized_weights_has_no_bias(models, wan, format, how):
     quantized = host.fp8(model, format=format)
     base = answers.dequantized(host.weights_of(quantized))
     expected = answers.merged(base, (loras[2][0], 0.01))
-    inputs = {"loras": host.rows((names[2][0], 0.01)), "mode": "merge" if how == "merge" else "auto"}
+    inputs = {"loras": host.rows((names[2][0], 0.01)), "mode": "merge" if how == "merge" else "runtime"}
     patched, _, report, _ = host.call("ApplyLoraStack", quantized, **inputs)
     if how == "merge":
         found = host.weights_of(patched)

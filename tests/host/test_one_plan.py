@@ -38,17 +38,17 @@ def test_the_nodes_bake_and_load_into_get_the_same_plan(models, plan_of):
     rows = [(host.put("loras", f"{n}.safetensors", tensors), strength) for n, (tensors, strength) in enumerate(loras)]
     files = [(models / "loras" / name, strength) for name, strength in rows]
     model = host.load(host.put("diffusion_models", "wan.safetensors", weights))
-    recipe = Recipe(models / "diffusion_models" / "wan.safetensors", files, "int8", quantize_exclude="ffn.2")
+    recipe = Recipe(models / "diffusion_models" / "wan.safetensors", files, "fp8_e4m3fn", quantize_exclude="ffn.2")
 
-    by_nodes = plan_of(lambda: host.fp8(host.stack(model, *rows), format="int8", exclude_keys="ffn.2"))
-    assert by_nodes == plan_of(lambda: bake(recipe, models / "diffusion_models" / "int8.safetensors"))
+    by_nodes = plan_of(lambda: host.fp8(host.stack(model, *rows), format="fp8_e4m3fn", exclude_keys="ffn.2"))
+    assert by_nodes == plan_of(lambda: bake(recipe, models / "diffusion_models" / "fp8.safetensors"))
     assert by_nodes == plan_of(lambda: load_into(torch_wan(), recipe))
     layers = ("head.head", "blocks.0.ffn.2", "blocks.0.ffn.0", "blocks.0.cross_attn.q")
     assert [by_nodes[f"{layer}.weight"][0] for layer in layers] == ["view", "merge", "quantize", "quantize"]
     assert [strength for *_, strength in by_nodes["blocks.0.self_attn.o.weight"][3]] == [1.0, 0.6]
 
-    # On a quantized model, whatever runs it gets sidecars, and whatever writes it merges.
-    model, recipe = host.load("int8.safetensors"), Recipe(models / "diffusion_models" / "int8.safetensors", files)
+    # On an FP8 model, whatever runs it gets sidecars, and whatever writes it merges.
+    model, recipe = host.load("fp8.safetensors"), Recipe(models / "diffusion_models" / "fp8.safetensors", files)
     to_run = plan_of(lambda: host.stack(model, *rows))
     to_write = plan_of(lambda: host.call("SaveCheckpoint", host.stack(model, *rows), "saved"))
     assert to_run == plan_of(lambda: load_into(torch_wan(), recipe))

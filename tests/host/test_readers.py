@@ -39,8 +39,11 @@ CHAINS = {
     "stack": (lambda name, lora: host.stack(host.load(name), lora), 0.01),
     "sidecars": (lambda name, lora: host.stack(host.load(name), lora, mode="runtime"), 0.01),
     "fp8": (lambda name, lora: host.fp8(host.stack(host.load(name), lora)), 0.25),
-    "int8, then sidecars": (lambda name, lora: host.stack(host.fp8(host.load(name), format="int8_convrot"), lora), 0.1),
-    "stock's int8, then sidecars": (lambda name, lora: host.stack(host.unet(f"int8_{name}"), lora), 0.1),
+    "int8, then sidecars": (
+        lambda name, lora: host.stack(host.fp8(host.load(name), format="int8_convrot"), lora, mode="runtime"),
+        0.1,
+    ),
+    "stock's int8, then a merge": (lambda name, lora: host.stack(host.unet(f"int8_{name}"), lora), 0.1),
     "offload": (lambda name, lora: host.offload(host.stack(host.load(name), lora)), 0.01),
     "all four": (lambda name, lora: host.offload(host.fp8(host.stack(host.load(name), lora), format="int8")), 0.1),
 }
