@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support import answers, gpu, host, quantized
+from support import answers, gpu, host, kitchen, quantized
 from support.simulated_gpu import card
 
 ops = host.comfy.ops
@@ -49,6 +49,14 @@ def test_on_int8_a_merge_costs_what_stocks_does_and_a_sidecar_keeps_the_kernel(f
     for ours in (merged, sidecars):
         assert ours["kernel._int_mm"] >= theirs["kernel._int_mm"] > 0
         assert ours.of("wait") <= theirs.of("wait") + 2
+
+
+@pytest.mark.vram("dynamic", "classic")
+@pytest.mark.parametrize("variant", [name for name in kitchen.VARIANTS if name.startswith("int8")])
+def test_a_merge_keeps_the_rotation_that_an_int8_layer_has(variant):
+    names = [f"{module}.weight" for module in quantized.main_linears(gpu.weights())]
+    tensors = kitchen.encoded(gpu.weights(), variant, names)
+    assert lora_effect(host.load(gpu.put(tensors)), kitchen.decoded(tensors), "wan-256", gpu.lora())[0] < 0.1
 
 
 @pytest.mark.counted
