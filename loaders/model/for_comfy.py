@@ -9,12 +9,7 @@ from ..checkpoint.filters import KeyFilter
 from ..checkpoint.lazy import HeldTensor
 from ..common import WeightliftError, text
 from ..families.table import Layout, hidden_width
-from .pipeline import (
-    check_second_folder,
-    with_markers,
-    with_scheduler_settings,
-    with_second_folder,
-)
+from .pipeline import check_second_folder, with_markers, with_scheduler_settings, with_second_folder
 from .stored import StoredComponent
 
 

@@ -260,7 +260,7 @@ def _find_family(names: list[str]) -> tuple[str, Family | None]:
     if has_comfy_prefix or not any(name.startswith(_COMPANIONS) for name in names):
         return COMFY_PREFIX if has_comfy_prefix else "", None
     # A full checkpoint with a prefix of its own, as Stable Audio's and AuraFlow's are.
-    return next((p for p in ("model.model.", "model.", "net.") if any(name.startswith(p) for name in names)), ""), None
+    return next((p for p in _STOCK_PREFIXES if any(name.startswith(p) for name in names)), ""), None
 
 
 def _header_settings(metadata: dict[str, str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Write a MODEL or a CLIP to files, with its pending patches and its sidecars merged in."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -45,7 +45,9 @@ def save_model(patcher: Patcher, destination: Destination, with_clip: bool) -> l
     steps = [*made.steps, *markers]
     if others:  # Load Diffusion Model looks for the markers under the prefix, and Load Checkpoint outside it
         steps = [*(replace(step, name=source.prefix + step.name) for step in steps), *markers, *others]
-    return _write(patcher, Plan(steps, [*changes, *made.notes, *notes]), destination, metadata, source.facts)
+    return _write(
+        patcher, Plan(steps, [*changes, *made.notes, *notes]), destination, replace(source, metadata=metadata)
+    )
 
 
 def _others(source: Source, clip_differs: bool) -> tuple[list[Step], list[str]]:
@@ -63,7 +65,7 @@ def save_clip(clip: Any, destination_of: Callable[[str], Destination]) -> list[s
     """Write each of a CLIP's encoders as stock's loaders take it, and any weights outside them to one more file."""
     patcher = clip.patcher
     component, patches = _with_patches(patcher, "")
-    component, lines = runnable(component)
+    (component, lines), source = runnable(component), Source(source_of(patcher).name)
     encoders = [name for name, child in patcher.model.named_children() if hasattr(child, "transformer")]
     prefixes = {f"{name}.transformer.": name for name in encoders}
     outside = [key for key in component.tensors if key.partition(".")[0] not in encoders]
@@ -79,7 +81,7 @@ def save_clip(clip: Any, destination_of: Callable[[str], Destination]) -> list[s
         tokenizer = getattr(clip.tokenizer, encoder, clip.tokenizer).state_dict() if has_tokenizer else {}
         steps = [*made.steps, *(Step(name, HeldTensor(t, component.label)) for name, t in tokenizer.items())]
         notes = [f"ComfyUI cannot load a quantized {encoder}, so it is saved dequantized"] if plain else made.notes
-        lines += _write(patcher, Plan(steps, notes), destination_of(encoder), {}, {})
+        lines += _write(patcher, Plan(steps, notes), destination_of(encoder), source)
     return lines
 
 
@@ -99,13 +101,11 @@ def _with_patches(patcher: Patcher, prefix: str) -> tuple[Component, dict[str, P
     return component, patches
 
 
-def _write(
-    patcher: Patcher, made: Plan, destination: Destination, source: dict[str, str], facts: Mapping[str, str]
-) -> list[str]:
+def _write(patcher: Patcher, made: Plan, destination: Destination, source: Source) -> list[str]:
     attached = patcher.attachments
-    recipe = {"source": source_of(patcher).name, "loras": list(attached.get(LORAS, ()))}
-    recipe |= {"format": made.format_written(attached.get(FORMAT)), **facts}
-    metadata = header_metadata(recipe, source, attached.get(LORA_DIGESTS), session.keeps_metadata_out())
+    recipe = {"source": source.name, "loras": list(attached.get(LORAS, ()))}
+    recipe |= {"format": made.format_written(attached.get(FORMAT)), **source.facts}
+    metadata = header_metadata(recipe, source.metadata, attached.get(LORA_DIGESTS), session.keeps_metadata_out())
     return write_plan(made, destination, lambda _: metadata, session.executor(), session.progress_bar())[1]
 
 
