@@ -142,11 +142,11 @@ class Step:
         if not (self.keeps_codec and isinstance(self.source, QuantizedWeight)):
             return [self]
         unchanged = self.source.extras if self.patches else self.source.for_host()
-        copies = [Step(self.part_name(leaf), part) for leaf, part in unchanged.items()]
+        copies = [Step(self.part_name(suffix), part) for suffix, part in unchanged.items()]
         return [self, *copies] if self.patches else copies
 
-    def part_name(self, leaf: str) -> str:
-        return self.name if leaf == DATA else self.name.removesuffix(DATA) + leaf
+    def part_name(self, suffix: str) -> str:
+        return self.name if suffix == DATA else self.name.removesuffix(DATA) + suffix
 
     def parts(self, rows: int | None = None) -> dict[str, Spec]:
         """The parts that the executor computes, for all of the result's rows or for this many."""
@@ -157,7 +157,7 @@ class Step:
         """Computed parts as the tensors of a ComfyUI file."""
         if self.codec is None:
             return {self.name: parts[DATA]}
-        tensors = {self.part_name(leaf): self.codec.pack(leaf, part) for leaf, part in parts.items()}
+        tensors = {self.part_name(suffix): self.codec.pack(suffix, part) for suffix, part in parts.items()}
         return tensors | {self.part_name(OPTIONS): options_tensor(self.options)}
 
     def identity(self) -> object:
@@ -205,7 +205,7 @@ class Plan:
 
 def output_specs(tasks: Sequence[Step]) -> dict[str, Spec]:
     """The tensors that tasks make, by name."""
-    packed = (task.packed({leaf: spec.empty("meta") for leaf, spec in task.parts().items()}) for task in tasks)
+    packed = (task.packed({suffix: spec.empty("meta") for suffix, spec in task.parts().items()}) for task in tasks)
     return {name: Spec.of(tensor) for tensors in packed for name, tensor in tensors.items()}
 
 

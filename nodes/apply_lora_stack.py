@@ -9,7 +9,8 @@ from comfy_api.latest import io
 
 from ..loaders.checkpoint.discover import ShardSet, find_set
 from ..loaders.common import text
-from .host import contract, folders, session
+from . import folders
+from .host import contract, session
 from .lora_rows import Row, read_rows, read_stack, rows_input
 from .report import Report, shaded_strip
 from .schema import advanced, schema
@@ -27,7 +28,7 @@ class ApplyLoraStack(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="The model to change. It stays as it is; the output is a new one."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect it for LoRAs that also change the text encoder."),
-                rows_input(folders.list_loras()),
+                rows_input(session.lora_names()),
                 io.Custom("LORA_STACK").Input(
                     "lora_stack", optional=True, tooltip="Another pack's stack, applied before the rows."
                 ),
@@ -72,9 +73,11 @@ class ApplyLoraStack(io.ComfyNode):
     ) -> io.NodeOutput:
         contract.check_host("Apply LoRA Stack")
         from ..loaders.lora.stack import Lora, match_stack
-        from .host import layers, settings, targets
-        from .host.source import note_loras
-        from .host.stack import apply_patches, apply_rows
+        from .host.lora import targets
+        from .host.lora.stack import apply_patches, apply_rows
+        from .host.model import layers, settings
+        from .host.model.patcher import converted
+        from .host.model.source import keep_with, note_loras
 
         report, stacked = Report(), read_stack(lora_stack)
         listed = [*stacked, *read_rows(loras, undeclared)]
@@ -92,7 +95,7 @@ class ApplyLoraStack(io.ComfyNode):
             for seen in stack.coverage
         ]
 
-        model = model.clone()
+        model = converted(model.clone())
         timed = [(seen, row.schedule) for seen, row in zip(stack.coverage, rows, strict=True)]
         lines = [f"{text.printable(row.name)}: off" for row in listed if not row.is_on(clip is not None)]
         lines += [f"{seen.file.label}: on the model {schedule}" for seen, schedule in timed if schedule]
@@ -100,13 +103,13 @@ class ApplyLoraStack(io.ComfyNode):
         lines += settings.apply(model, layers.PREFIX, stack.settings)
         if text_target is not None:
             clip = clip.clone()
+            clip.patcher = converted(clip.patcher)
             clip_lines = apply_patches(clip.patcher, stack.text, "", mode)
             note_loras(clip.patcher, stack, is_clip=True)
             lines += [f"CLIP: {line}" for line in clip_lines]
         note_loras(model, stack, is_clip=False)
-        folders.watch(
-            model, [path for found, row in zip(sets, rows, strict=True) if row in stacked for path in found.watched]
-        )
+        indirect = [path for found, row in zip(sets, rows, strict=True) if row in stacked for path in found.watched]
+        keep_with(model, folders.watch(indirect))
         return report.output(
             model,
             clip,

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from ..loaders.common import text
 from ..loaders.common.memory import STORAGES
-from .host import contract, session
+from . import folders
+from .host import contract
 from .report import Report
 from .schema import advanced, option, schema
 
@@ -59,7 +60,7 @@ class BlockOffloadLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return session.cache_losses()
+        return folders.cache_losses()
 
     @classmethod
     def execute(
@@ -67,7 +68,7 @@ class BlockOffloadLoader(io.ComfyNode):
     ) -> io.NodeOutput:
         contract.check_host("Block Offload Loader")
         from ..loaders.offload.placement import Options
-        from .host.offload import offload
+        from .host.offload.ring import offload
 
         report = Report()
         made = offload(model, Options(resident_blocks, budget_gb, source, prefetch))

@@ -82,7 +82,7 @@ class Calibrate(io.ComfyNode):
         memory_gb: float = 3.0,
     ) -> io.NodeOutput:
         contract.check_host("Calibrate")
-        from .host.calibrate import calibrate_model
+        from .host.model.calibrate import calibrate_model
 
         if negative is None and cfg != 1:
             raise WeightliftError(f"Calibrate has a cfg of {cfg:g} and no negative. Connect one, or set cfg to 1.")
@@ -112,7 +112,7 @@ class CalibrateTextEncoder(io.ComfyNode):
     @classmethod
     def execute(cls, clip: Any, prompts: str, calibration: Any = None, memory_gb: float = 3.0) -> io.NodeOutput:
         contract.check_host("Calibrate Text Encoder")
-        from .host.calibrate import calibrate_clip
+        from .host.model.calibrate import calibrate_clip
 
         report, listed = Report(), [line for line in prompts.splitlines() if line.strip()]
         if not listed:

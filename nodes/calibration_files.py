@@ -4,7 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host import folders, session
+from . import folders
+from .host import session
 from .report import Report
 from .schema import CALIBRATION, option, schema
 from .written import Written

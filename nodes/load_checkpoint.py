@@ -7,7 +7,8 @@ from comfy_api.latest import io
 
 from ..loaders.checkpoint.discover import find_set
 from ..loaders.checkpoint.filters import KeyFilter
-from .host import contract, folders, session
+from . import folders
+from .host import contract
 from .report import Report
 from .schema import advanced, option, schema
 
@@ -72,14 +73,14 @@ class LoadShardedCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, checkpoint: str | None = None, **_: Any) -> object:
-        return folders.fingerprint([checkpoint], folders.MODELS), session.cache_losses()
+        return folders.fingerprint([checkpoint], folders.MODELS), folders.cache_losses()
 
     @classmethod
     def execute(
         cls, checkpoint: str, weight_dtype: str = "default", include_keys: str = "", exclude_keys: str = ""
     ) -> io.NodeOutput:
         contract.check_host("Load Sharded Checkpoint")
-        from .host.checkpoint import load_checkpoint
+        from .host.load.checkpoint import load_checkpoint
 
         report = Report()
         found = find_set(folders.resolve(checkpoint, folders.MODELS))

@@ -5,7 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.checkpoint.filters import KeyFilter
-from .host import contract, folders, session
+from . import folders
+from .host import contract, session
 from .load_checkpoint import DTYPES, loader_options, loader_outputs
 from .report import Report
 from .schema import advanced, option, schema
@@ -36,7 +37,7 @@ class LoadHubCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return folders.INDIRECT.losses(), session.cache_losses()
+        return folders.INDIRECT.losses(), folders.cache_losses()
 
     @classmethod
     def execute(
@@ -51,10 +52,11 @@ class LoadHubCheckpoint(io.ComfyNode):
     ) -> io.NodeOutput:
         contract.check_host("Load Sharded Checkpoint (Hub)")
         from ..loaders.checkpoint import hub
-        from .host.checkpoint import load_checkpoint
+        from .host.load.checkpoint import load_checkpoint
+        from .host.model.source import keep_with
 
         report, whole = Report(), not subfolder.strip()
         found = hub.fetch(repo_id.strip(), subfolder, revision.strip(), variant.strip(), session.progress_bar(), whole)
         loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys), whole)
-        folders.watch(loaded.model, folders.watched(found))
+        keep_with(loaded.model, folders.watch(folders.watched(found)))
         return report.output(loaded.model, loaded.parts.get("CLIP"), loaded.parts.get("VAE"), lines=loaded.lines)

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from ..loaders.checkpoint.discover import find_set
 from ..loaders.common import text
-from .host import contract, folders, session
+from . import folders
+from .host import contract, session
 from .report import Report
 from .schema import option, schema
 
@@ -62,7 +63,7 @@ class LoadShardedTextEncoder(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> object:
         names = _chosen(*(inputs.get(name) for name in ("encoder", *_MORE)))
-        return folders.fingerprint(names, folders.ENCODERS), session.cache_losses()
+        return folders.fingerprint(names, folders.ENCODERS), folders.cache_losses()
 
     @classmethod
     def execute(
@@ -75,7 +76,7 @@ class LoadShardedTextEncoder(io.ComfyNode):
     ) -> io.NodeOutput:
         contract.check_host("Load Sharded Text Encoder")
         from ..loaders.checkpoint.mapping import Checkpoint
-        from .host import encoders
+        from .host.load import encoders
 
         report = Report()
         paths = [

@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import quantizing
-from .host import contract, session
+from . import folders, quantizing
+from .host import contract
 from .report import Report
 from .schema import schema
 
@@ -27,7 +27,7 @@ class OptimizeTextEncoder(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:
-        return session.cache_losses()
+        return folders.cache_losses()
 
     @classmethod
     def execute(
@@ -43,7 +43,7 @@ class OptimizeTextEncoder(io.ComfyNode):
         calibration: Any = None,
     ) -> io.NodeOutput:
         contract.check_host("Optimize Text Encoder")
-        from .host.quantize import quantize_clip
+        from .host.model.quantize import quantize_clip
 
         report = Report()
         policy = quantizing.policy(format, include_keys, exclude_keys, fast_matmul, max_error, size_gb, calibration)

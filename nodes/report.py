@@ -8,8 +8,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.common import text
+from ..loaders.common.memory import private_memory
 from ..loaders.families.blocks import block_of
-from .host import session
 
 Strip = dict[str, Any]
 """One row of cells across the blocks: a label, and for each block a shade or a kind, and a tooltip."""
@@ -19,12 +19,12 @@ class Report:
     """Made when a node starts, so that it can give the node's time and memory."""
 
     def __init__(self) -> None:
-        self._started, self._memory = time.perf_counter(), session.private_memory()
+        self._started, self._memory = time.perf_counter(), private_memory()
 
     def output(
         self, *values: Any, lines: Sequence[str], strips: Sequence[Strip] = (), later: Sequence[Any] = ()
     ) -> io.NodeOutput:
-        grown = max(session.private_memory() - self._memory, 0)
+        grown = max(private_memory() - self._memory, 0)
         report = "\n".join(
             [*lines, f"took {time.perf_counter() - self._started:.2f} s; private memory +{text.size(grown)}"]
         )

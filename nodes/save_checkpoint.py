@@ -8,7 +8,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.common import WeightliftError
-from .host import contract, folders
+from . import folders
+from .host import contract
 from .report import Report
 from .schema import option, schema
 from .written import Written
@@ -70,7 +71,7 @@ class SaveCheckpoint(io.ComfyNode):
     ) -> io.NodeOutput:
         contract.check_host("Save Sharded Checkpoint")
         from ..loaders.execute.files import Destination
-        from .host.save import save_clip, save_model
+        from .host.model.save import save_clip, save_model
 
         paths: list[Path] = []
 

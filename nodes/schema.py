@@ -1,6 +1,5 @@
 """What the nodes' schemas share."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,15 @@ CALIBRATION = io.Custom("WEIGHTLIFT_CALIBRATION")
 def schema(
     node_id: str, display_name: str, outputs: Sequence[io.Output] = (), later: Sequence[io.Output] = (), **rest: Any
 ) -> io.Schema:
-    """A schema with the report between `outputs` and `later`. A cached run shows it again where the host can."""
-    if any(field.name == "has_intermediate_output" for field in dataclasses.fields(io.Schema)):
-        rest["has_intermediate_output"] = True
+    """A schema with the report between `outputs` and `later`. A cached run shows it again."""
     report = io.String.Output(display_name="report", tooltip="What was done, as text.")
     return io.Schema(
-        node_id=node_id, display_name=display_name, category=CATEGORY, outputs=[*outputs, report, *later], **rest
+        node_id=node_id,
+        display_name=display_name,
+        category=CATEGORY,
+        outputs=[*outputs, report, *later],
+        has_intermediate_output=True,
+        **rest,
     )
 
 

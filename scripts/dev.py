@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from environment import CURRENT, HOME, OLDEST, PYTHON, ROOT, prepare, prepare_later_editor, prepare_oldest_hub
+from environment import HOME, PYTHON, ROOT, prepare, prepare_later_editor, prepare_oldest_hub
 
 _PEERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0", "convert_to_quant==1.3.4", "gguf==0.17.1")
 _FIRST_LANE = ("tests/core", "tests/server")
@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--port", type=int, default=0, help="default: any free port")
     test = commands.add_parser("test", help="run ruff, mypy and pytest; further arguments go to pytest")
     test.add_argument("--quick", action="store_true", help="test the core alone, in about two minutes")
+    test.add_argument("--full", action="store_true", help="run every combination of cases, in twice the time")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py", add_help=False)
     commands.add_parser("gpu", help="run the GPU tests and the GPU benchmark on this machine's NVIDIA card")
     return parser
@@ -90,21 +91,23 @@ def main() -> int:
     arguments, rest = build_parser().parse_known_args()
     if arguments.command == "demo":
         build_parser().parse_args()
-        prepare(CURRENT)
+        prepare()
         return python(ROOT / "scripts" / "demo.py", *sys.argv[2:], cwd=None)
     if arguments.command == "gpu":
-        prepare(CURRENT)
+        prepare()
         return python(ROOT / "scripts" / "gpu_check.py", *rest, cwd=None)
     if arguments.command == "bench":
-        prepare(CURRENT)
+        prepare()
         if python("-m", "pip", "install", "--quiet", *_PEERS):
             print("The other readers and quantizers did not install here, so they are left out of the comparison.")
         return python(ROOT / "benchmarks" / "run.py", *rest, cwd=None)
+    if arguments.full:
+        os.environ["WEIGHTLIFT_TEST_FULL"] = "1"
     if arguments.quick:
-        prepare(CURRENT)
+        prepare()
         rest = ["tests/core", "-m", "not slow", *rest]
     else:
-        prepare(CURRENT, OLDEST)
+        prepare()
         prepare_later_editor()
         prepare_oldest_hub()
         install_browser()

@@ -7,6 +7,7 @@ import pytest
 from environment import ROOT, import_pack
 from hypothesis import HealthCheck, settings
 
+from support import matrix
 from support.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 # The root's `nodes` would shadow ComfyUI's, so the root is imported as a package and kept off the path.
@@ -17,6 +18,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = matrix.without_repeats(items)
 
 
 def pytest_collection_finish():

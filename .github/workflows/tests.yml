@@ -45,7 +45,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python scripts/dev.py test
+      - run: python scripts/dev.py test --full
         working-directory: weightlift
         env:
           COMFYUI_DIR: ${{ github.workspace }}/ComfyUI

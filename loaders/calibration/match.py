@@ -20,13 +20,13 @@ def match_calibration(calibration: Calibration, model: Component) -> dict[str, M
     if not calibration.layers:
         raise WeightliftError(f"{calibration.label} is empty. {FILL_IT}")
     calibration.check_finite()
-    shapes, found, misfits, pairs = model.shapes, dict[str, Moments](), [], []
+    shapes, found, mismatches, pairs = model.shapes, dict[str, Moments](), [], []
     for name, links in _links(calibration, model).items():
         layer = calibration.layers[name]
         shape = sum(link.length for link in links), shapes[f"{links[0].source}.weight"][-1] if links else 0
         if shape != (layer.rows, layer.moments.columns):
             theirs = f"is {text.dims(shape)} here" if links else "is not in this one"
-            misfits.append(f"{text.printable(name)} ({text.dims((layer.rows, layer.moments.columns))}) {theirs}")
+            mismatches.append(f"{text.printable(name)} ({text.dims((layer.rows, layer.moments.columns))}) {theirs}")
             continue
         found |= {f"{link.source}.weight": layer.moments for link in links}
         if name in calibration.probes:
@@ -34,9 +34,9 @@ def match_calibration(calibration: Calibration, model: Component) -> dict[str, M
             if (probe := probe_of(model, first.source, first.source_row)) is not None:
                 pairs.append((calibration.probes[name], probe))
     # A CLIP may have had a second encoder, a wrapper a head, and a control LoRA widens an input layer.
-    if 4 * len(misfits) > len(calibration.layers) and 4 * len(found) <= 3 * len(model.linear_weights()):
+    if 4 * len(mismatches) > len(calibration.layers) and 4 * len(found) <= 3 * len(model.linear_weights()):
         unmapped = "" if model.family and model.family.mappings else ", or for this one in another layout"
-        raise WeightliftError(f"{calibration.label} is for another model{unmapped}: its {misfits[0]}. {_REMEDY}")
+        raise WeightliftError(f"{calibration.label} is for another model{unmapped}: its {mismatches[0]}. {_REMEDY}")
     if not are_related(pairs):
         raise WeightliftError(
             f"{calibration.label} is for another model, with these shapes and other weights. {_REMEDY}"

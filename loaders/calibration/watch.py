@@ -1,7 +1,7 @@
 """Seeing the inputs of a module's linear layers, whether they are called or only have their weights read."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ def calibrate(module: nn.Module, memory_gb: float = DEFAULT_GB) -> Iterator[Cali
     """
     check_module("module", module)
     layers = linear_layers(module)
-    with Watch(layers, memory_gb).recording() as calibration:
+    with InputTracker(layers, memory_gb).recording() as calibration:
         yield calibration
     for name in probed(calibration):
         weight: Any = layers[name]._parameters["weight"]
@@ -70,20 +70,15 @@ def probed(calibration: Calibration) -> list[str]:
     return names[:: len(names) // _PROBES + 1]
 
 
-class Watch(TorchFunctionMode):
-    """`stands_for` names the layer of a tensor that stands in for its weight."""
+class InputTracker(TorchFunctionMode):
+    """Records what layers are called with, and what their weights are multiplied with outside a call."""
 
-    def __init__(
-        self,
-        layers: Mapping[str, nn.Module],
-        memory_gb: float,
-        stands_for: Callable[[torch.Tensor], str | None] = lambda _: None,
-    ) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module], memory_gb: float) -> None:
         super().__init__()
         arguments.expect(
             "memory_gb", memory_gb, isinstance(memory_gb, (int, float)) and 0 < memory_gb < 1e6, "GB, such as 3"
         )
-        self._layers, self._stands_for, self._recorder = layers, stands_for, Recorder(round(memory_gb * 1e9))
+        self._layers, self._recorder = layers, Recorder(round(memory_gb * 1e9))
         self._weights: Any = WeakIdKeyDictionary()
         self._owners: dict[int, str] = {}
         self._in_call = 0
@@ -126,8 +121,8 @@ class Watch(TorchFunctionMode):
             return None
         if (found := self._weights.get(tensor)) or type(tensor) is torch.Tensor:
             return found  # type: ignore[no-any-return]
-        name = self._stands_for(tensor) or (self._owner(tensor) if tensor.ndim == 2 else None)
-        return (name, False) if name and name in self._layers else None
+        name = self._owner(tensor) if tensor.ndim == 2 else None
+        return (name, False) if name else None
 
     def _owner(self, tensor: torch.Tensor) -> str | None:
         """Layers may be given other weights during the run, as the host loads them."""

@@ -31,12 +31,12 @@ def released_in_batches(items: Iterable[_Item], tensors: Callable[[_Item], Itera
                 spans[mapping] = min(first, low), max(last, high)
                 nbytes += high - low
         if nbytes >= _BATCH_BYTES:
-            yield from _guarded(batch, spans)
+            yield from _checked(batch, spans)
             batch, spans, nbytes = [], {}, 0
-    yield from _guarded(batch, spans)
+    yield from _checked(batch, spans)
 
 
-def _guarded(batch: list[_Item], spans: _Spans) -> Iterator[_Item]:
+def _checked(batch: list[_Item], spans: _Spans) -> Iterator[_Item]:
     for file, _ in spans:
         file.check()
     yield from batch

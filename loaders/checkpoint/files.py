@@ -50,8 +50,10 @@ class WeightFile:
         return self.stamp.size
 
     @property
-    def is_at_path(self) -> bool:
-        return (found := stamp(self.path)) is not None and found.inode == self.stamp.inode
+    def can_be_reopened(self) -> bool:
+        """Whether another reader may map it by its path."""
+        is_at_path = (found := stamp(self.path)) is not None and found.inode == self.stamp.inode
+        return is_at_path and self.may_stay_open and self._mappable[False]
 
     @property
     def changed(self) -> bool:
@@ -181,7 +183,7 @@ class WeightFile:
             return mapped
 
 
-class Watch:
+class FileWatcher:
     """Files that are in use, for as long as something else holds them."""
 
     def __init__(self) -> None:

@@ -69,8 +69,12 @@ class FileTensor(LazyTensor):
         self.offset = offset
         self.label = file.label
 
+    @property
+    def is_aligned(self) -> bool:
+        return self.offset % self.spec.dtype.itemsize == 0
+
     def load(self, writable: bool | None = None) -> torch.Tensor:
-        if not self.spec.nbytes or self.offset % self.spec.dtype.itemsize:
+        if not (self.spec.nbytes and self.is_aligned):
             return self.read()
         wanted = self.file.affords_writable() if writable is None else writable
         view = self._view(writable=True) if wanted else None

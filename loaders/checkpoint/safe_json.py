@@ -7,15 +7,12 @@ from typing import Any
 from ..common import WeightliftError, text
 from . import limits
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
-_BRACKETS = bytes.maketrans(b"[{]}", b"(())")
-_MOST_QUOTES = 2 * limits.JSON_VALUES
-
 
 def parse_object(raw: bytes | str, what: str) -> dict[str, Any]:
     """The JSON object in `raw`. `what` starts any error, as in "model.safetensors: its header"."""
     data = raw.encode("utf-8", "replace") if isinstance(raw, str) else raw
-    _check_structure(data, what)
+    if sum(map(data.count, b",[{")) > limits.JSON_VALUES:  # parsed, 100 MB of them would take gigabytes
+        raise WeightliftError(f"{what} holds more values than the limit of {limits.JSON_VALUES:,}. Download it again.")
     try:
         value = json.loads(data.decode("utf-8-sig"), object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
@@ -44,17 +41,3 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if value.setdefault(key, item) is not item and value[key] != item:
             raise ValueError(f"{key} is given twice")
     return value
-
-
-def _check_structure(data: bytes, what: str) -> None:
-    """Count values and nesting on the bytes, before the parser can spend gigabytes on them."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    crowded = marks.count(b'"') > _MOST_QUOTES
-    outside = b"" if crowded else b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    if crowded or len(outside) > limits.JSON_VALUES:
-        raise WeightliftError(f"{what} holds more values than the limit of {limits.JSON_VALUES:,}. Download it again.")
-    brackets = outside.translate(_BRACKETS, b",")
-    for _ in range(limits.JSON_DEPTH):
-        brackets = brackets.replace(b"()", b"")
-    if b"()" in brackets or b"(" * limits.JSON_DEPTH in brackets:
-        raise WeightliftError(f"{what} nests deeper than the limit of {limits.JSON_DEPTH}. Download it again.")

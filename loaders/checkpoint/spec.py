@@ -86,3 +86,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def as_buffer(tensor: torch.Tensor) -> memoryview:
     """The bytes of a CPU tensor, for files and hashes."""
     return as_bytes(tensor).numpy().data
+
+
+def storable(tensor: torch.Tensor) -> torch.Tensor:
+    """ComfyUI's own reader lacks the dtype of mxfp8's scales, and takes them as bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype == getattr(torch, "float8_e8m0fnu", None) else tensor

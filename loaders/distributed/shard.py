@@ -39,7 +39,7 @@ def load_sharded(
     expected = into.state_dict(keep_vars=True) if into is not None else {}
     plain = {name for name, tensor in expected.items() if not hasattr(tensor, "placements")}
     whole = plain | {name for name, spec in specs.items() if not spec.shape or name.endswith(f".{OPTIONS}")}
-    whole |= {step.part_name(leaf) for step in plan.steps if step.codec for leaf in step.codec.shared}
+    whole |= {step.part_name(suffix) for step in plan.steps if step.codec for suffix in step.codec.shared}
 
     def share(task: Step) -> tuple[int, int]:
         return (0, task.spec.rows) if task.name in whole else own_rows(task.spec.rows, rows.rank(), rows.size())
@@ -47,12 +47,12 @@ def load_sharded(
     tensors = {}
     with world.together():
         for result in Executor(device, world.agree if world.size > 1 else None).run(plan.tasks, progress, share):
-            for leaf in result.step.codec.swizzled if result.step.codec else ():  # it interleaves all ranks' rows
+            for suffix in result.step.codec.swizzled if result.step.codec else ():  # it interleaves all ranks' rows
                 world.agree()
-                own = result.parts[leaf]  # as bytes, because FP8 does not pickle
+                own = result.parts[suffix]  # as bytes, because FP8 does not pickle
                 joined = torch.cat(World(rows).exchange(own.view(torch.uint8))).view(own.dtype)
-                result = replace(result, parts={**result.parts, leaf: joined})
-                whole.add(result.step.part_name(leaf))
+                result = replace(result, parts={**result.parts, suffix: joined})
+                whole.add(result.step.part_name(suffix))
             for name, local in result.tensors().items():
                 local = local.to(device)
                 tensors[name] = (

@@ -125,8 +125,8 @@ class Arithmetic:
         amax = torch.stack(torch.aminmax(weight)).abs_().max()
         rounding = Rounding(amax, any_ties=bool(step.patches))
         parts, norms = calibrated.encode(weight, step.codec, rounding, step.moments, step.feedback)
-        for leaf, part in step.codec.rows(parts, slice(*rows)).items():
-            out[leaf].copy_(part)
+        for suffix, part in step.codec.rows(parts, slice(*rows)).items():
+            out[suffix].copy_(part)
         return torch.cat([amax[None], norms])
 
     def _agreed(self, step: Step, amax: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import logging
 import os
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from ..checkpoint import lazy
-from ..checkpoint.files import Watch, WeightFile
+from ..checkpoint.files import FileWatcher, WeightFile
 from ..checkpoint.leftovers import claimed, taken_over
 from ..checkpoint.reading import read_file
 from ..checkpoint.spec import Spec, as_buffer
@@ -24,13 +24,14 @@ from ..checkpoint.stamps import sample_of, stamp
 from ..checkpoint.writer import FileLayout, check_space, free_space, writing
 from ..common import WeightliftError, text
 
-_VERSION = 6  # part of every key; raise it when the pass would give other bytes
+_VERSION = 7  # part of every key; raise it when the pass would give other bytes
 _DEFAULT_GB = 64.0
 _ELSEWHERE = "set WEIGHTLIFT_CACHE_DIR to another folder, or keep the result in RAM"
 _REMEDY = "Free some space, set WEIGHTLIFT_CACHE_DIR to a larger disk, or keep the result in RAM."
 
-IN_USE = Watch()
+IN_USE = FileWatcher()
 
+View = Callable[[lazy.LazyTensor], torch.Tensor]
 Entry = tuple[dict[str, torch.Tensor], dict[str, Any]]
 """Views of a cache file's tensors, and the metadata stored with them."""
 
@@ -38,12 +39,12 @@ Entry = tuple[dict[str, torch.Tensor], dict[str, Any]]
 class Cache:
     """A folder of cache files. WEIGHTLIFT_CACHE_DIR and WEIGHTLIFT_CACHE_GB override the defaults."""
 
-    def __init__(self, default_folder: Path | None = None, mmap: bool = True, writable: bool | None = None) -> None:
+    def __init__(self, default_folder: Path | None = None, mmap: bool = True, view: View | None = None) -> None:
         home = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.folder = Path(os.environ.get("WEIGHTLIFT_CACHE_DIR") or default_folder or Path(home, "weightlift"))
         self._mmap = mmap
-        self.writable = writable
-        """What is asked of its views, and of those that are loaded with them; see `LazyTensor.load`."""
+        self.view: View = view or (lambda tensor: tensor.load())
+        """Gives the views of its files, and of the other files that are loaded with them."""
         try:
             self.limit = int(float(os.environ.get("WEIGHTLIFT_CACHE_GB") or _DEFAULT_GB) * 1e9)
         except (ValueError, OverflowError):
@@ -63,7 +64,7 @@ class Cache:
                     record.write_text(json.dumps(stored | {"stamp": _signature(path)}))
             with suppress(OSError):  # a read-only cache serves too
                 os.utime(record)  # the record's age decides what is evicted
-            tensors = {name: tensor.load(self.writable) for name, tensor in held.items()}
+            tensors = {name: self.view(tensor) for name, tensor in held.items()}
             metadata = dict(stored["metadata"])
         except (OSError, ValueError, KeyError, TypeError, WeightliftError):
             return None

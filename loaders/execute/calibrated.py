@@ -23,7 +23,7 @@ def encode(
 ) -> tuple[Parts, torch.Tensor]:
     """The parts; and the norms of the weight, its error, its output, and that one's error before and after feedback."""
     spec, sketch = Spec.of(weight), moments.sketch.to(weight.device)
-    plain = {leaf: part.empty(weight.device) for leaf, part in codec.parts(spec.shape).items()}
+    plain = {suffix: part.empty(weight.device) for suffix, part in codec.parts(spec.shape).items()}
     for rows in _slices(spec.rows, chunk_rows(spec)):
         codec.encode(weight[rows].clone(), codec.rows(plain, rows), rounding)
     before = after = _errors(weight, codec, plain, sketch)
@@ -31,14 +31,14 @@ def encode(
         parts = _with_feedback(weight, codec, plain, moments)
         errors = _errors(weight, codec, parts, sketch)
         gains = errors[1] < _WORTHWHILE * before[1]  # which is false for NaN, as from a factorisation that failed
-        for leaf, part in plain.items():
-            torch.where(gains, as_bytes(parts[leaf]), as_bytes(part), out=as_bytes(part))
+        for suffix, part in plain.items():
+            torch.where(gains, as_bytes(parts[suffix]), as_bytes(part), out=as_bytes(part))
         after = torch.where(gains, errors, before)
     return plain, torch.stack([weight.norm(), after[0], (weight @ sketch.T).norm(), before[1], after[1]])
 
 
 def _with_feedback(weight: torch.Tensor, codec: Codec, plain: Parts, moments: Moments) -> Parts:
-    parts, (length, columns) = {leaf: part.clone() for leaf, part in plain.items()}, weight.shape
+    parts, (length, columns) = {suffix: part.clone() for suffix, part in plain.items()}, weight.shape
     grid = codec.grid(parts)
     factors = factorise(square_blocks(moments.blocks.to(weight.device), grid.rotation), columns, grid)
     for rows in _slices(length, max(_SLAB_VALUES[weight.is_cpu] // factors.order.numel(), 16)):

@@ -39,9 +39,11 @@ class CpuDriver:
             copy = fresh(data)
             step.source.read_rows(rows[0], copy.view(rows[1] - rows[0], data.columns))
             return Result(step, {DATA: copy})
-        parts = {leaf: fresh(spec) if self._device == CPU else spec.empty(self._device) for leaf, spec in specs.items()}
+        parts = {
+            suffix: fresh(spec) if self._device == CPU else spec.empty(self._device) for suffix, spec in specs.items()
+        }
         statistics = self._arithmetic.compute(step, rows, parts)
-        return checked(step, {leaf: part.cpu() for leaf, part in parts.items()}, statistics)
+        return checked(step, {suffix: part.cpu() for suffix, part in parts.items()}, statistics)
 
     def run_all(self, shares: Sequence[Share]) -> Generator[Result, None, None]:
         """Each result in turn, while the disk fetches the next one's source."""

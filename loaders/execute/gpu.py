@@ -136,6 +136,8 @@ class _Pipeline:
     def _finish(self, layout: Layout, on_host: torch.Tensor, downloaded: Any) -> Result:
         with torch.inference_mode(self._inference):
             arriving, statistics = layout.results_over(on_host)
-            parts = {leaf: fresh(Spec.of(part)) for leaf, part in arriving.items()}
+            parts = {suffix: fresh(Spec.of(part)) for suffix, part in arriving.items()}
             downloaded.synchronize()
-            return checked(layout.step, {leaf: part.copy_(arriving[leaf]) for leaf, part in parts.items()}, statistics)
+            return checked(
+                layout.step, {suffix: part.copy_(arriving[suffix]) for suffix, part in parts.items()}, statistics
+            )

@@ -41,7 +41,7 @@ class Layout:
         self._reads: list[Read] = []
         self._staged(self._note)
         self.results_at = self.nbytes
-        self._parts = {leaf: (spec, self._reserve(spec)) for leaf, spec in step.parts(rows[1] - rows[0]).items()}
+        self._parts = {suffix: (spec, self._reserve(spec)) for suffix, spec in step.parts(rows[1] - rows[0]).items()}
         self._statistics_at = self._reserve(STATISTICS)
 
     @property
@@ -78,7 +78,7 @@ class Layout:
 
     def results_over(self, region: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         """The result's parts and its statistics."""
-        parts = {leaf: spec.over(region, offset) for leaf, (spec, offset) in self._parts.items()}
+        parts = {suffix: spec.over(region, offset) for suffix, (spec, offset) in self._parts.items()}
         return parts, STATISTICS.over(region, self._statistics_at)
 
     def _staged(self, stage: Stage) -> Step:

@@ -7,7 +7,7 @@ import torch
 
 from ..checkpoint.lazy import FileTensor, origin
 from ..checkpoint.spec import Spec
-from ..common import Meter, Progress, WeightliftError, memory
+from ..common import Meter, Progress, WeightliftError, memory, text
 from ..common.memory import STORAGES
 from ..plan import Plan, Step, output_specs
 from ..quant.error import Errors
@@ -20,7 +20,7 @@ class Stored:
     tensors: dict[str, torch.Tensor]
     where: str
     errors: Errors
-    swept: bool = False
+    replaces_other_strengths: bool = False
     """Whether a cache file was written although one was there for the same LoRAs at other strengths."""
 
 
@@ -47,9 +47,9 @@ def store(
     if entry := cache.get(key):
         return Stored(entry[0], "on disk, in a cache file that was reused", Errors(**entry[1]))
     series = key_of(series_parts()) if series_parts else ""
-    swept = bool(series) and cache.thin_out(series, key)
+    replaces_other_strengths = bool(series) and cache.thin_out(series, key)
     tensors, _ = cache.put(key, specs, make(errors), vars(errors), series)
-    return Stored(tensors, "on disk, in a new cache file", errors, swept)
+    return Stored(tensors, "on disk, in a new cache file", errors, replaces_other_strengths)
 
 
 def store_plan(
@@ -88,7 +88,18 @@ def _store_tasks(
     made = store(output_specs(work), make, lambda: [task.identity() for task in work], storage, cache, series)
     views, meter = {}, Meter(progress, sum(task.spec.nbytes for task in viewed))
     for task in viewed:
-        views[task.name] = task.source.load(cache.writable)
+        views[task.name] = cache.view(task.source)
         if isinstance(task.source, FileTensor) and not origin(views[task.name]):  # a plain read, which takes time
             meter.advance(task.spec.nbytes)
     return replace(made, tensors=views | made.tensors)
+
+
+def whereabouts(tasks: Sequence[Step], tensors: Mapping[str, torch.Tensor], mmap: bool) -> str:
+    """Where a loaded model's weights really are, since a file may have refused to be mapped."""
+    stored = [tensors[task.name] for task in tasks if task.is_view and isinstance(task.source, FileTensor)]
+    read = sum(tensor.nbytes for tensor in stored if not origin(tensor))
+    how = f"views of the files, but for {text.size(read)} that could not be mapped" if read else "views of the files"
+    if not mmap or 2 * read > sum(tensor.nbytes for tensor in stored):
+        how = "read into RAM, because the files could not be mapped" if mmap else "read into RAM"
+    converted = sum(task.spec.nbytes for task in tasks if not task.is_view)
+    return f"weights are {how}" + (f", except {text.size(converted)} that were converted" if converted else "")

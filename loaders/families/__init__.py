@@ -14,7 +14,7 @@ from .ltx_video import LTX_VIDEO
 from .minimax_h3 import H3, H3_PRUNED
 from .named_only import SD_1, SD_3, SDXL
 from .qwen_image import QWEN_IMAGE, QWEN_IMAGE_21
-from .table import Family, split_leaf
+from .table import Family, split_suffix
 from .wan import WAN
 from .wan_variants import WAN_ANIMATE, WAN_ANIMATE_2, WAN_S2V
 from .z_image import Z_IMAGE
@@ -27,7 +27,7 @@ FAMILIES = (
 
 
 def modules_of(names: Iterable[str]) -> set[str]:
-    return {split_leaf(name)[0] for name in names}
+    return {split_suffix(name)[0] for name in names}
 
 
 def detect(names: Iterable[str]) -> Family | None:

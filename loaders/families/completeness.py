@@ -5,21 +5,21 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..common import text
-from .table import Family, KeyMapping, Layout, Match, split_leaf
+from .table import Family, KeyMapping, Layout, Match, split_suffix
 
 _MOST_GAPS = 64
 
 
 def missing_tensors(names: Collection[str], family: Family, layout: Layout, config: Mapping[str, Any]) -> list[str]:
     """Modules that every such model has, blocks that are skipped, and tensors that one block lacks and others have."""
-    leaves: dict[str, set[str]] = defaultdict(set)
-    for module, leaf in map(split_leaf, names):
-        leaves[module].add(leaf)
+    suffixes: dict[str, set[str]] = defaultdict(set)
+    for module, suffix in map(split_suffix, names):
+        suffixes[module].add(suffix)
     usual: dict[KeyMapping, set[str]] = defaultdict(set)
     numbers: dict[str, set[int]] = defaultdict(set)
     layouts: dict[KeyMapping, Layout] = {}
-    for module, match in family.find_all(leaves, layout).items():
-        usual[match.mapping] |= leaves[module]
+    for module, match in family.find_all(suffixes, layout).items():
+        usual[match.mapping] |= suffixes[module]
         layouts[match.mapping] = match.layout
         if match.number:
             numbers[_block_list(match.mapping)].add(int(match.number))
@@ -41,8 +41,8 @@ def missing_tensors(names: Collection[str], family: Family, layout: Layout, conf
         needed = not mapping.optional or mapping.part in parts
         for number in blocks:
             modules = Match(mapping, number, layout).names(layouts.get(mapping, layout))
-            if needed or any(module in leaves for module in modules):
-                missing += [module + leaf for module in modules for leaf in expected - leaves.get(module, set())]
+            if needed or any(module in suffixes for module in modules):
+                missing += [module + suffix for module in modules for suffix in expected - suffixes.get(module, set())]
     return sorted(set(missing), key=text.natural)
 
 

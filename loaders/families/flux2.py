@@ -8,7 +8,7 @@ _MODULATIONS = ("double_stream_modulation_img", "double_stream_modulation_txt", 
 FLUX_2 = Family(
     "flux2",
     "Flux 2",
-    markers=tuple((f"{name}.{leaf}",) for name in _MODULATIONS for leaf in ("lin", "linear")),
+    markers=tuple((f"{name}.{suffix}",) for name in _MODULATIONS for suffix in ("lin", "linear")),
     base=FLUX,
     clip_type="flux2",
     depths=DEPTHS,

@@ -10,8 +10,8 @@ _BLOCK = (
     *map(KeyMapping, _APART, QKV),
     KeyMapping("qkv", QKV, _APART, split=equal_qkv),
     KeyMapping("attn_out", "attn.to_out.0"),
-    KeyMapping("norm.query_norm", "attn.norm_q", leaves=(".scale", ".weight")),
-    KeyMapping("norm.key_norm", "attn.norm_k", leaves=(".scale", ".weight")),
+    KeyMapping("norm.query_norm", "attn.norm_q", suffixes=(".scale", ".weight")),
+    KeyMapping("norm.key_norm", "attn.norm_k", suffixes=(".scale", ".weight")),
     KeyMapping("mlp_in", "ff.linear_in"),
     KeyMapping("mlp_out", "ff.linear_out"),
 )

@@ -4,7 +4,7 @@ from .table import Family, KeyMapping, precise, within
 
 
 def _norm(comfy: str, diffusers: str) -> KeyMapping:
-    return KeyMapping(comfy, diffusers, leaves=(".scale", ".weight"))
+    return KeyMapping(comfy, diffusers, suffixes=(".scale", ".weight"))
 
 
 _BLOCK = (
@@ -28,7 +28,6 @@ KREA_2 = Family(
     ),
     depths={"blocks": "num_layers"},
     published={6144: (28,)},
-    host_version="0.30.0",
     mappings=(
         KeyMapping("first", "img_in"),
         KeyMapping("tmlp.0", "time_embed.linear_1"),

@@ -52,7 +52,6 @@ H3 = Family(
     published={5376: (50,)},
     settings=copied("norm_eps", "qk_norm_eps", "final_norm_eps", "rope_freq_dim", "rope_theta"),
     original_class="MiniMaxH3DiTModel",
-    host_version="0.30.0",
     reads_pipeline_vae=False,
     mappings=(
         *_SHARED,

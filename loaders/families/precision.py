@@ -3,7 +3,7 @@
 import re
 
 from .blocks import block_of
-from .table import Family, Layout, split_leaf
+from .table import Family, Layout, split_suffix
 
 # For layers that no table knows. Errors in these shift or scale every token at once, and most of them are small.
 _USUALLY_PRECISE = re.compile(
@@ -20,7 +20,7 @@ _MEASURED = re.compile(
 def is_precise(name: str, family: Family | None, layout: Layout) -> bool:
     if family and family.precise_layers and re.search(family.precise_layers, name):
         return True
-    if matches := family and family.find_all([split_leaf(name)[0]], layout):
+    if matches := family and family.find_all([split_suffix(name)[0]], layout):
         return matches.popitem()[1].mapping.precise
     return _USUALLY_PRECISE.search(name) is not None
 

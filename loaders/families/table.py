@@ -17,7 +17,7 @@ Config = Mapping[str, Any]
 Split = Callable[[int, int], tuple[int, ...]]
 """The rows of each part of a fused weight, from its rows and its columns."""
 
-_LEAVES = ("weight", "bias", "scale")
+_SUFFIXES = ("weight", "bias", "scale")
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 
 
@@ -60,7 +60,7 @@ class KeyMapping:
     """Optional modules with the same part come all together or not at all."""
     per_head: tuple[str, ...] = ()
     """Where the original has q, k and v for each head in turn: the names of a sibling that is as wide as a head."""
-    leaves: tuple[str, str] = (".weight", ".weight")
+    suffixes: tuple[str, str] = (".weight", ".weight")
     """How its weight's name ends in ComfyUI and in diffusers."""
     shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """Its shape in ComfyUI and in diffusers, where they differ."""
@@ -225,16 +225,16 @@ def copied(*keys: str, **renamed: str) -> Callable[[Config], dict[str, Any]]:
     return lambda config: {ours: config[key] for ours, key in names if type(config.get(key)) in (int, float)}
 
 
-def split_leaf(name: str) -> tuple[str, str]:
-    """A tensor's name as module and leaf. A bare parameter, such as a modulation table, is its own module."""
-    module, _, leaf = name.rpartition(".")
-    return (module, f".{leaf}") if module and leaf in _LEAVES else (name, "")
+def split_suffix(name: str) -> tuple[str, str]:
+    """A tensor's name as module and suffix. A bare parameter, such as a modulation table, is its own module."""
+    module, _, suffix = name.rpartition(".")
+    return (module, f".{suffix}") if module and suffix in _SUFFIXES else (name, "")
 
 
 def module_shapes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     """The shape of each module's weight, given the shapes of all tensors."""
-    split = ((*split_leaf(name), shape) for name, shape in shapes.items())
-    return {module: shape for module, leaf, shape in split if leaf != ".bias"}
+    split = ((*split_suffix(name), shape) for name, shape in shapes.items())
+    return {module: shape for module, suffix, shape in split if suffix != ".bias"}
 
 
 def hidden_width(shapes: Iterable[tuple[int, ...]]) -> int:

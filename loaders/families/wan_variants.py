@@ -48,7 +48,7 @@ WAN_ANIMATE = replace(
         KeyMapping("pose_patch_embedding"),
         *precise(*within("motion_encoder.enc.net_app.convs", "motion_encoder", *_motion_convolutions())),
         *(KeyMapping(f"motion_encoder.enc.fc.{n}", f"motion_encoder.motion_network.{n}") for n in range(5)),
-        KeyMapping("motion_encoder.dec.direction", "motion_encoder.motion_synthesis_weight", leaves=(".weight", "")),
+        KeyMapping("motion_encoder.dec.direction", "motion_encoder.motion_synthesis_weight", suffixes=(".weight", "")),
         *(
             KeyMapping(f"face_encoder.{name}.conv", f"face_encoder.{name}")
             for name in ("conv1_local", "conv2", "conv3")

@@ -76,7 +76,7 @@ def load_into(
         elif mixed and step.spec.dtype.itemsize == 2:
             module.get_submodule(path).__class__ = CastLinear
         if step.sidecars:
-            Sidecar(step.sidecars, torch.device("cpu"), wide).hook_into(module.get_submodule(path))
+            Sidecar(step.sidecars, wide).hook_into(module.get_submodule(path))
     assign(module, tensors)
     read_only = [_READ_ONLY] if any(map(lazy.is_read_only, stored.tensors.values())) else []
     return "\n".join([*plan.notes, *stored.errors.lines(), *read_only])
@@ -90,7 +90,7 @@ def _quantized_layer(step: Step, tensors: dict[str, torch.Tensor]) -> QuantizedL
         tensors[step.part_name(SCALE)] = torch.ones(())
     if codec is None or not codec.decodes:
         return None
-    parts = {leaf: tensors.pop(step.part_name(leaf)) for leaf in codec.required}
+    parts = {suffix: tensors.pop(step.part_name(suffix)) for suffix in codec.required}
     return QuantizedLinear(codec, step.spec.shape, parts, tensors.pop(step.part_name("bias"), None))
 
 
@@ -158,12 +158,12 @@ def assign(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     for names in _tied(module.state_dict(keep_vars=True)):
         given = {name: nn.Parameter(tensors[name], requires_grad=False) for name in names if name in tensors}
         for name in names if given else ():
-            path, _, leaf = name.rpartition(".")
+            path, _, suffix = name.rpartition(".")
             owner, value = module.get_submodule(path), given.get(name, next(iter(given.values())))
-            if leaf in owner._parameters:
-                owner._parameters[leaf] = value
-            elif leaf in owner._buffers:
-                owner._buffers[leaf] = value.data
+            if suffix in owner._parameters:
+                owner._parameters[suffix] = value
+            elif suffix in owner._buffers:
+                owner._buffers[suffix] = value.data
 
 
 def _tied(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:

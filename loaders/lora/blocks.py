@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from ..common import WeightliftError, text
 from ..families.blocks import block_of
-from ..families.table import Family, split_leaf
+from ..families.table import Family, split_suffix
 
 _ENTRY = re.compile(
     r"(?:(?P<list>[A-Za-z_][\w.]*?)\.?)??(?:(?P<first>[0-9]{1,6})(?:(?P<dash>-)(?P<last>[0-9]{1,6})?)?|\*)?"
@@ -54,7 +54,7 @@ class BlockStrengths:
 
 def _layer_names(name: str, family: Family | None) -> list[str]:
     """A tensor's name and its layer's, with ComfyUI's name for that, so that a pattern serves any file of the model."""
-    module = split_leaf(name)[0]
+    module = split_suffix(name)[0]
     match = family and family.find_all([module], "comfy").get(module)
     return [name, module, *(match.names("comfy") if match else ())]
 

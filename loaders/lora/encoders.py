@@ -47,9 +47,9 @@ class EncoderTarget(Target):
     def is_transposed(self, name: str) -> bool:
         return name.endswith(".text_projection")
 
-    def tensor_name(self, module: str, leaf: str) -> str | None:
+    def tensor_name(self, module: str, suffix: str) -> str | None:
         fused_bias = module.replace(".in_proj_weight", ".in_proj_bias")
-        return fused_bias if leaf == "bias" and fused_bias != module else super().tensor_name(module, leaf)
+        return fused_bias if suffix == "bias" and fused_bias != module else super().tensor_name(module, suffix)
 
     @cached_property
     def _layers(self) -> dict[str, dict[str, list[Link]]]:

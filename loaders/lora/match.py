@@ -14,7 +14,7 @@ from ..families.links import Link
 from ..families.names import has_effect, is_input_layer, weights_among
 from .adapters import Adapter, MalformedError, Transform
 from .blocks import BlockStrengths
-from .misfit import made_for
+from .mismatch import made_for
 from .parse import LoraFile, Module
 from .patch import WeightPatch
 from .repeats import Placed, find_repeats
@@ -32,7 +32,7 @@ class Matched:
     unmatched: list[Module] = field(default_factory=list)
     repeated: list[Module] = field(default_factory=list)
     """Modules that the file also holds under another name."""
-    misfits: list[tuple[Module, str]] = field(default_factory=list)
+    mismatches: list[tuple[Module, str]] = field(default_factory=list)
     """Modules that are for a layer of another shape, each with both shapes in words."""
     padded: list[Module] = field(default_factory=list)
     """Those for an input layer with fewer channels than the model's."""
@@ -40,7 +40,7 @@ class Matched:
     @property
     def partial(self) -> bool:
         """Whether some change is left out."""
-        return bool(self.unmatched or self.misfits)
+        return bool(self.unmatched or self.mismatches)
 
 
 def match_modules(
@@ -55,8 +55,8 @@ def match_modules(
             result.repeated.append(module)
         elif not any(places for _, _, places in placed):
             result.unmatched.append(module)
-        elif misfit := _misfit(lora, module, placed, target, result):
-            result.misfits.append((module, misfit))
+        elif mismatch := _mismatch(lora, module, placed, target, result):
+            result.mismatches.append((module, mismatch))
         else:
             result.matched.append(module)
             for _, adapter, places in placed:
@@ -71,20 +71,20 @@ def match_modules(
 def _placed(lora: LoraFile, module: Module, target: Target) -> Placed:
     """Each change with the tensors that it goes into, and the rows that it takes in each."""
     placed: Placed = []
-    for leaf, adapter in module.changes:
-        suffix = ".modulation" if leaf == "modulation" else ""
-        named = target.find(module.stem + suffix, module.name + suffix, adapter.shape) or []
+    for suffix, adapter in module.changes:
+        table = ".modulation" if suffix == "modulation" else ""
+        named = target.find(module.stem + table, module.name + table, adapter.shape) or []
         found = target.in_trainers_order(named, module.per_head, module.gate_first) if named else []
         places: dict[str, list[Link]] = defaultdict(list)
         for link in found:
-            if name := target.tensor_name(link.source, "bias" if leaf == "bias" else "weight"):
+            if name := target.tensor_name(link.source, "bias" if suffix == "bias" else "weight"):
                 places[name].append(link)
         try:
             adapter = adapter.transposed() if any(map(target.is_transposed, places)) else adapter
             adapter = adapter.fitted(_expected(places, target)) if places else adapter
         except MalformedError as error:
             raise WeightliftError(f"{lora.label}: {text.printable(module.stem)} {error}. Use another file.") from None
-        placed.append((leaf, adapter, places))
+        placed.append((suffix, adapter, places))
     return placed
 
 
@@ -92,13 +92,13 @@ def _expected(places: dict[str, list[Link]], target: Target) -> tuple[int, ...]:
     return sum(link.length for found in places.values() for link in found), *target.shapes[next(iter(places))][1:]
 
 
-def _misfit(lora: LoraFile, module: Module, placed: Placed, target: Target, result: Matched) -> str:
+def _mismatch(lora: LoraFile, module: Module, placed: Placed, target: Target, result: Matched) -> str:
     """How a module's shape differs from its layer's, if it does. One that cannot be for any variant is refused."""
     label = f"{lora.label}: {text.printable(module.stem)}"
-    for leaf, adapter, places in placed:
+    for suffix, adapter, places in placed:
         if not places and any(bool(tensor.float().any()) for tensor in adapter.tensors()):
             raise WeightliftError(
-                f"{label} changes a {leaf} that this model's layer does not have. {made_for(lora, target)}"
+                f"{label} changes a {suffix} that this model's layer does not have. {made_for(lora, target)}"
             )
         for name, found in places.items():
             given, expected = adapter.shape, (_expected(places, target)[0], *target.shapes[name][1:])
@@ -114,20 +114,20 @@ def _misfit(lora: LoraFile, module: Module, placed: Placed, target: Target, resu
             elif is_input_layer(name) and WeightPatch(adapter, ()).additive and _has_more_channels(expected, given):
                 result.padded.append(module)
             else:
-                misfit = f"is for a weight of {text.dims(given)}, and this model's is {text.dims(expected)}"
+                mismatch = f"is for a weight of {text.dims(given)}, and this model's is {text.dims(expected)}"
                 if given[:2] == expected[1::-1] and given[0] != expected[0]:
-                    raise _wrong_shape(lora, module, f"{misfit}. It seems transposed", target)
-                return misfit
+                    raise _wrong_shape(lora, module, f"{mismatch}. It seems transposed", target)
+                return mismatch
     return ""
 
 
 def _check_rest_counts(lora: LoraFile, result: Matched, target: Target) -> None:
     """Refuse a LoRA that is mostly for other shapes, or whose whole tensors would be applied in part."""
-    misfits = [module for module, _ in result.misfits]
+    mismatches = [module for module, _ in result.mismatches]
     whole = [module for module in result.matched if module.is_replacement]
-    if misfits and (len(misfits) > len(result.matched) - len(whole) or not _has_models_width(lora, target)):
-        raise _wrong_shape(lora, *result.misfits[0], target)
-    left = [module.stem for module in misfits if module.replaces or module.may_expand]
+    if mismatches and (len(mismatches) > len(result.matched) - len(whole) or not _has_models_width(lora, target)):
+        raise _wrong_shape(lora, *result.mismatches[0], target)
+    left = [module.stem for module in mismatches if module.replaces or module.may_expand]
     absent = (module for module in result.unmatched if module.is_replacement and has_effect(module.name))
     left += [module.stem for module in absent if whole or (result.matched and _is_models_weight(module))]
     if left:
@@ -152,9 +152,9 @@ def _has_models_width(lora: LoraFile, target: Target) -> bool:
     return not lengths or any(lengths[0][0] in shape for shape in target.shapes.values())
 
 
-def _wrong_shape(lora: LoraFile, module: Module, misfit: str, target: Target) -> WeightliftError:
+def _wrong_shape(lora: LoraFile, module: Module, mismatch: str, target: Target) -> WeightliftError:
     return WeightliftError(
-        f"{lora.label}: {text.printable(module.stem)} has the wrong shape: it {misfit}. {made_for(lora, target)}"
+        f"{lora.label}: {text.printable(module.stem)} has the wrong shape: it {mismatch}. {made_for(lora, target)}"
     )
 
 

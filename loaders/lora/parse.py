@@ -198,7 +198,7 @@ def _differences(module: Module, tensors: Tensors) -> Iterator[str]:
             yield f"its OFT is applied as it was trained; {STOCK} limits it more tightly, and squares its strength"
         elif isinstance(adapter, adapters.RowRotation) and adapter.rescale is not None and not adapter.butterfly:
             yield f"its OFT's rescale is applied, which {STOCK} leaves out"
-    if sum(leaf == "weight" for leaf, _ in module.changes) > 1:
+    if sum(suffix == "weight" for suffix, _ in module.changes) > 1:
         yield f"it has factors and a whole tensor for one layer, and both are applied; {STOCK} takes one"
 
 

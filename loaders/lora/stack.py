@@ -14,7 +14,7 @@ from ..common import Meter, Progress, WeightliftError, text
 from .encoders import for_encoders, is_for_encoder
 from .experts import for_expert
 from .match import Matched, match_modules
-from .misfit import made_for, shallower_base
+from .mismatch import made_for, shallower_base
 from .parse import LoraFile, parse_lora
 from .patch import WeightPatch
 from .row_order import with_row_order
@@ -171,10 +171,10 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         if variant and all(re.search(variant[0], name) for name in absent):
             what, hint = variant[1], f"made for {variant[2]}?"
         notes.append(f"{_are(len(absent), what)} not in this model ({hint})")
-    if misfits := [*ours.misfits, *theirs.misfits]:
-        module, how = misfits[0]
+    if mismatches := [*ours.mismatches, *theirs.mismatches]:
+        module, how = mismatches[0]
         notes.append(
-            f"{_are(len(misfits), 'layer')} of another shape, and skipped: {text.printable(module.name)} {how}"
+            f"{_are(len(mismatches), 'layer')} of another shape, and skipped: {text.printable(module.name)} {how}"
         )
     if ours.padded:
         notes.append(
@@ -201,7 +201,7 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         notes.append(f"{_are(len(file.strays), 'tensor')} no part of an adapter ({text.some(file.strays, 2)})")
     if not ours.patches and not theirs.patches:
         notes.append("off: its strength is zero")
-    unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched, *(module for module, _ in misfits))]
+    unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched, *(module for module, _ in mismatches))]
     matched = len(ours.matched) + len(theirs.matched)
     return Coverage(file, lora.strength, lora.blocks, matched, unmatched, notes, ours.patches, bool(theirs.patches))
 

@@ -10,7 +10,7 @@ from ..families import detect
 from ..families.guess import flatten
 from ..families.links import Link, links
 from ..families.names import WRAPPERS
-from ..families.table import LAYOUTS, KeyMapping, Layout, Match, module_shapes, split_leaf
+from ..families.table import LAYOUTS, KeyMapping, Layout, Match, module_shapes, split_suffix
 from .dialects import as_written, parse_key
 
 _XLABS_PARTS = 3
@@ -45,7 +45,9 @@ class Target:
         self.shapes, self.expert, self.held = shapes, expert, held or {}
         self.family = detect(shapes)
         self._modules = module_shapes(shapes)
-        self._weights = {module: name for name in shapes for module, leaf in [split_leaf(name)] if leaf != ".bias"}
+        self._weights = {
+            module: name for name in shapes for module, suffix in [split_suffix(name)] if suffix != ".bias"
+        }
         self._stems = _grouped(aliases)
         self._exact = {name: [Link(name, 0, name, 0, (shape or (1,))[0])] for name, shape in self._modules.items()}
         self._matches: dict[str, Match] = {}
@@ -106,9 +108,9 @@ class Target:
             name = name[holder.end() :]
         return found
 
-    def tensor_name(self, module: str, leaf: str) -> str | None:
+    def tensor_name(self, module: str, suffix: str) -> str | None:
         """The name of a module's `weight` or `bias`, if it has one."""
-        name = self._weights.get(module) if leaf == "weight" else f"{module}.{leaf}"
+        name = self._weights.get(module) if suffix == "weight" else f"{module}.{suffix}"
         return name if name in self.shapes else None
 
     def _fused(self, flat: str) -> list[Link] | None:

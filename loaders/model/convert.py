@@ -8,7 +8,7 @@ from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor
 from ..common import WeightliftError, text
 from ..families import modules_of
 from ..families.links import Link, links
-from ..families.table import Config, Family, Layout, module_shapes, split_leaf
+from ..families.table import Config, Family, Layout, module_shapes, split_suffix
 
 
 def convert(
@@ -23,22 +23,22 @@ def convert(
     parts: dict[str, list[tuple[Link, LazyTensor]]] = defaultdict(list)
     in_diffusers, label = other == "diffusers", next(iter(tensors.values())).label
     for name, tensor in tensors.items():
-        module, leaf = split_leaf(name)
+        module, suffix = split_suffix(name)
         if module not in by_module:
             parts[name].append((Link(name, 0, name, 0, tensor.spec.rows), tensor))
             continue
         mapping, own = matches[module].mapping, by_module[module]
         if sum(link.length for link in own) != tensor.spec.rows:
-            raise _misfit(name, tensor)
+            raise _mismatch(name, tensor)
         if mapping.computed and in_diffusers:
             continue
         if mapping.shapes:
             tensor = _reshaped(name, tensor, mapping.shapes[in_diffusers])
             own = [replace(own[0], length=tensor.spec.rows)]
-        if leaf != ".bias" and (leaf or "" in mapping.leaves):
-            leaf = mapping.leaves[in_diffusers]
+        if suffix != ".bias" and (suffix or "" in mapping.suffixes):
+            suffix = mapping.suffixes[in_diffusers]
         for link in own:
-            parts[link.target + leaf].append((link, tensor))
+            parts[link.target + suffix].append((link, tensor))
     joined = {name: _join(name, sorted(own, key=lambda piece: piece[0].target_row)) for name, own in parts.items()}
     buffers = {
         m.comfy: m.computed for m in family.mappings if m.computed and m.comfy not in joined and not in_diffusers
@@ -51,21 +51,21 @@ def _reshaped(name: str, tensor: LazyTensor, shape: tuple[int, ...]) -> LazyTens
     try:
         return HeldTensor(tensor.read().reshape(shape), tensor.label)
     except RuntimeError:
-        raise _misfit(name, tensor) from None
+        raise _mismatch(name, tensor) from None
 
 
 def _join(name: str, pieces: list[tuple[Link, LazyTensor]]) -> LazyTensor:
     first, position = pieces[0][1], 0
     for link, tensor in pieces:
         if link.target_row != position or tensor.spec.shape[1:] != first.spec.shape[1:]:
-            raise _misfit(name, tensor)
+            raise _mismatch(name, tensor)
         position += link.length
     if len(pieces) == 1 and position == first.spec.rows:
         return first
     return JoinedTensor([(tensor, link.source_row, link.length) for link, tensor in pieces])
 
 
-def _misfit(name: str, tensor: LazyTensor) -> WeightliftError:
+def _mismatch(name: str, tensor: LazyTensor) -> WeightliftError:
     return WeightliftError(
         f"{tensor.label}: {text.printable(name)} ({text.dims(tensor.spec.shape)}) does not fit the tensors it "
         "belongs with. Check that all the files are of one model."

@@ -7,10 +7,14 @@ import torch
 
 from ..checkpoint.filters import KeyFilter
 from ..checkpoint.lazy import HeldTensor
+from ..checkpoint.mapping import Checkpoint
 from ..common import WeightliftError, text
+from ..families.companions import needs_sentencepiece, text_encoder_names
 from ..families.table import Layout, hidden_width
 from .pipeline import check_second_folder, with_markers, with_scheduler_settings, with_second_folder
+from .runnable import runnable
 from .stored import StoredComponent
+from .tokenizer import SENTENCEPIECE, sentencepiece_model
 
 
 def for_comfy(model: StoredComponent, keep_if_readable: bool = False) -> StoredComponent:
@@ -42,6 +46,43 @@ def for_comfy(model: StoredComponent, keep_if_readable: bool = False) -> StoredC
         name: HeldTensor(torch.empty(0), model.label) for key, name in family.flags.items() if model.config.get(key)
     }
     return replace(converted, tensors={**converted.tensors, **flags})
+
+
+def whole_model(checkpoint: Checkpoint, mmap: bool) -> StoredComponent:
+    """A checkpoint's diffusion model, unless it is incomplete or ComfyUI has none like it."""
+    model = StoredComponent.of(checkpoint, unwrap=True)
+    model.check_is_model()
+    if model.family and not model.family.runs_in_comfy:
+        raise WeightliftError(
+            f"{model.label} is a {model.family.title} model, and ComfyUI has no {model.family.title} model to "
+            "load it into. Use `weightlift bake`, or the library's load_into with diffusers' class."
+        )
+    model = with_second_folder(model, mmap)
+    if model.layout == "diffusers" or not model.unknown_weights():  # or ComfyUI may know this relative
+        model.check_complete()
+    if model.layout == "diffusers":
+        check_second_folder(model)
+    return model
+
+
+def encoder_for_comfy(checkpoint: Checkpoint) -> tuple[StoredComponent, list[str]]:
+    """A text encoder under ComfyUI's names, and a note for each change that its weights needed."""
+    encoder = StoredComponent.of(checkpoint, unwrap=True)
+    encoder.check_is_model()
+    if encoder.family:
+        raise WeightliftError(
+            f"{checkpoint.label} is a {encoder.family.title} model, not a text encoder. Use Load Sharded Checkpoint."
+        )
+    encoder, changes = runnable(encoder)
+    names = text_encoder_names(encoder.tensors)
+    return replace(encoder, tensors={names[name]: tensor for name, tensor in encoder.tensors.items()}), changes
+
+
+def tokenizer_tensors(checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """ComfyUI's own files carry the SentencePiece model as a tensor; a pipeline keeps it beside the encoder."""
+    found, needed = checkpoint.shard_set, SENTENCEPIECE not in tensors and needs_sentencepiece(tensors)
+    model = sentencepiece_model(found.folder, found.pipeline) if found and needed else None
+    return {SENTENCEPIECE: torch.frombuffer(bytearray(model), dtype=torch.uint8)} if model else {}
 
 
 def with_settings(model: StoredComponent) -> StoredComponent:

@@ -5,13 +5,15 @@ from dataclasses import replace
 import torch
 
 from ..checkpoint import safe_json
-from ..checkpoint.discover import SCHEDULER_JSON, find_set
+from ..checkpoint.discover import SCHEDULER_JSON, ShardSet, find_set
+from ..checkpoint.filters import KeyFilter
+from ..checkpoint.grouping import is_index, is_weights
 from ..checkpoint.lazy import HeldTensor, LazyTensor
 from ..checkpoint.mapping import Checkpoint
 from ..checkpoint.provenance import SAMPLING
 from ..common import WeightliftError, text
 from ..families import modules_of
-from ..families.table import split_leaf
+from ..families.table import split_suffix
 from .stored import StoredComponent
 
 V_PREDICTION, ZERO_TERMINAL_SNR = "v_pred", "ztsnr"
@@ -28,7 +30,7 @@ def second_folder_tensors(model: StoredComponent) -> list[str]:
         f"{model.family.second_folder.name}.",
     )
     inside = {module for module, match in matches.items() if match.names("diffusers")[0].startswith(prefix)}
-    return [name for name in model.tensors if split_leaf(name)[0] in inside]
+    return [name for name in model.tensors if split_suffix(name)[0] in inside]
 
 
 def lacks_second_folder(model: StoredComponent) -> bool:
@@ -46,7 +48,7 @@ def with_second_folder(model: StoredComponent, mmap: bool) -> StoredComponent:
     part = StoredComponent.of(Checkpoint(find_set(folder, found.variant, strict=False), mmap=mmap))
     tensors = {f"{name}.{key}": tensor for key, tensor in part.tensors.items()}
     # ComfyUI has these in its text encoder.
-    projections = [key for key in tensors if split_leaf(key)[0].endswith("text_proj_in")]
+    projections = [key for key in tensors if split_suffix(key)[0].endswith("text_proj_in")]
     whole = replace(
         model,
         tensors={**model.tensors, **{key: tensor for key, tensor in tensors.items() if key not in projections}},
@@ -103,3 +105,12 @@ def _sampling_settings(model: StoredComponent) -> set[str]:
     prediction = str(config.get("prediction_type") or "epsilon").replace("v_prediction", V_PREDICTION)
     settings = {prediction, *([ZERO_TERMINAL_SNR] if config.get("rescale_betas_zero_snr") else [])}
     return settings - {"epsilon", "flow_prediction"}
+
+
+def pipeline_part(found: ShardSet, keys: KeyFilter, mmap: bool, name: str) -> Checkpoint | None:
+    """A pipeline's text encoder or VAE. Its keys start with its folder's name, so a filter can leave it out."""
+    assert found.pipeline is not None
+    folder = found.pipeline / name
+    has_weights = folder.is_dir() and any(is_weights(p.name) or is_index(p.name) for p in folder.iterdir())
+    wanted = has_weights and keys.keeps(f"{name}.")
+    return Checkpoint(find_set(folder, found.variant, strict=False), mmap=mmap) if wanted else None

@@ -14,7 +14,7 @@ from ..families.named_only import SDXL
 from ..families.table import Layout
 from ..quant.weight import has_scales
 from .pipeline import V_PREDICTION, ZERO_TERMINAL_SNR
-from .stored import StoredComponent
+from .stored import COMFY_PREFIX, StoredComponent
 from .tokenizer import SENTENCEPIECE, sentencepiece_model
 
 # Matrices that ComfyUI's models hold as they are in the file, or take apart as they load.
@@ -32,6 +32,7 @@ _CONVERTED = (
     ("conv_in.weight", "down_blocks.1.attentions.0.transformer_blocks.0.attn2.to_k.weight"),
     ("conv_in.weight", "down_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k.weight"),
 )
+_CONNECTOR = re.compile(r"(?:video|audio)_embeddings_connector\.")
 
 
 def stock_names(model: StoredComponent, layout: Layout | None, quantizes: bool) -> dict[str, str]:
@@ -81,3 +82,23 @@ def never_quantized(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
         reason = f"ComfyUI's own loader cannot read {encoder[0]} quantized"
         return {name: reason for name in shapes if name.startswith(encoder[1])}
     return {name: "ComfyUI's own loader cannot read them quantized" for name in shapes if _NOT_LAYERS.search(name)}
+
+
+def saved_encoder_names(names: list[str]) -> dict[str, str]:
+    """The names by which ComfyUI knows a file, for those of the encoder that it built.
+
+    It tells Qwen3.5 and the smaller Qwen3-VL by transformers' names, and then shortens them. It takes LTX-2's
+    connectors from under the diffusion model's prefix.
+    """
+    is_vl = any(name.startswith("visual.deepstack_merger_list.") for name in names)
+    by_long_names = any(".linear_attn." in name for name in names) or (
+        is_vl and not any(name.startswith("model.layers.49.") for name in names)
+    )
+
+    def long_name(name: str) -> str:
+        if name.startswith("model.lm_head."):
+            return name.removeprefix("model.")
+        return re.sub(r"^visual\.", "model.visual.", re.sub(r"^model\.", "model.language_model.", name))
+
+    prefixed = {name: COMFY_PREFIX + name for name in names if _CONNECTOR.match(name)}
+    return {name: long_name(name) if by_long_names else name for name in names} | prefixed

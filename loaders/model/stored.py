@@ -18,7 +18,7 @@ from ..families.blocks import block_of
 from ..families.completeness import missing_tensors, short_lists
 from ..families.experts import HIGH_NOISE, expert_named
 from ..families.names import is_adapter_key, unwrapped, weights_among
-from ..families.table import Family, Layout, hidden_width, split_leaf
+from ..families.table import Family, Layout, hidden_width, split_suffix
 from ..families.wan import WAN
 from ..families.wan_variants import WAN_ANIMATE_2
 from ..quant.codec import SCALE
@@ -136,7 +136,7 @@ class StoredComponent(Component):
         if self.family is None or not self.has_table:
             return []
         known = self.family.find_all(modules_of(self.tensors), self.layout)
-        rest = {name: shape for name, shape in self.shapes.items() if split_leaf(name)[0] not in known}
+        rest = {name: shape for name, shape in self.shapes.items() if split_suffix(name)[0] not in known}
         return [name for name in weights_among(rest) if not keys or keys.keeps(self.prefix + name, name)]
 
     def kept_others(self, keys: KeyFilter) -> dict[str, LazyTensor]:

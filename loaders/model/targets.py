@@ -6,7 +6,7 @@ from ..checkpoint.filters import KeyFilter
 from ..checkpoint.provenance import held_loras
 from ..families import unet
 from ..families.links import Link
-from ..families.table import split_leaf
+from ..families.table import split_suffix
 from ..lora.encoders import EncoderTarget
 from ..lora.target import Target
 from ..quant.recognise import find_quantized
@@ -36,4 +36,4 @@ def _unet_aliases(model: StoredComponent) -> Iterator[Link]:
         shapes = model.shapes
         for name, other in (unet.comfy_names(shapes) | unet.diffusers_names(shapes)).items():
             if name.endswith(".weight") and shapes[name]:
-                yield Link(split_leaf(name)[0], 0, f"unet.{split_leaf(other)[0]}", 0, shapes[name][0])
+                yield Link(split_suffix(name)[0], 0, f"unet.{split_suffix(other)[0]}", 0, shapes[name][0])

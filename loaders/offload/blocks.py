@@ -65,19 +65,19 @@ def sharing(blocks: Mapping[str, nn.Module], outside: Iterable[Place]) -> set[st
     return {name for name, own in tables.items() if any(owners[table] > 1 for table in own)}
 
 
-def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that make up a tensor: itself, or a quantized one's data and scales."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
-    return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in leaves(getattr(tensor, name))]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_tensors(getattr(tensor, name))]
 
 
-def with_leaves(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """A new tensor or parameter like this one, over other leaves."""
+def map_plain(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A new tensor or parameter like this one, over other plain tensors."""
     changed: torch.Tensor
     if hasattr(tensor, "__tensor_flatten__"):
         names, context = tensor.__tensor_flatten__()
-        inner = {name: with_leaves(getattr(tensor, name), change) for name in names}
+        inner = {name: map_plain(getattr(tensor, name), change) for name in names}
         changed = tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
     else:
         changed = change(tensor).detach()
@@ -92,12 +92,12 @@ def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def module_leaves(module: nn.Module) -> list[torch.Tensor]:
+def module_tensors(module: nn.Module) -> list[torch.Tensor]:
     """A module's plain tensors, with tied ones counted once."""
-    return list({id(leaf): leaf for _, _, tensor in places(module) for leaf in leaves(tensor)}.values())
+    return list({id(part): part for _, _, tensor in places(module) for part in plain_tensors(tensor)}.values())
 
 
 def is_in_files(block: nn.Module) -> bool:
     """Whether all but a small part of a block is views of files."""
-    held = module_leaves(block)
+    held = module_tensors(block)
     return _PRIVATE_SHARE * sum(t.nbytes for t in held if not lazy.is_file_backed(t)) <= sum(t.nbytes for t in held)

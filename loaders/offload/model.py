@@ -9,7 +9,7 @@ from torch import nn
 from ..common import Progress, WeightliftError, arguments, memory
 from ..common.torch_arguments import as_device, check_module
 from ..execute.cache import Cache
-from .blocks import find_blocks, is_in_files, leaves, module_leaves, places_outside, sharing
+from .blocks import find_blocks, is_in_files, module_tensors, places_outside, plain_tensors, sharing
 from .buffer import slab_bytes
 from .placement import Options, Placement, place
 from .storage import leave_files, releasing, spill
@@ -72,7 +72,7 @@ def offload_blocks(
     arguments.expect("transfer", transfer, transfer is None or hasattr(transfer, "can_pin"), "a Transfer, or None")
     options = Options(resident_blocks, budget_gb, source, prefetch)
     check_not_offloaded(module)
-    if any(leaf.is_meta for leaf in module_leaves(module)):
+    if any(part.is_meta for part in module_tensors(module)):
         raise WeightliftError("The module has weights on the meta device. Load it first, with load_into.")
     transfer = transfer or transfer_for(as_device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     free = torch.cuda.mem_get_info(transfer.device)[0] if transfer.device.type == "cuda" else memory.free_ram()
@@ -115,9 +115,9 @@ def plan_placement(
 ) -> Placement:
     """`extra` is the bytes that will join each block before it runs, or under "" the rest of the model."""
     extra = extra or {}
-    sizes = {name: slab_bytes(module_leaves(block)) + extra.get(name, 0) for name, block in blocks.items()}
+    sizes = {name: slab_bytes(module_tensors(block)) + extra.get(name, 0) for name, block in blocks.items()}
     outside = places_outside(module, blocks.values())
-    held = slab_bytes({id(leaf): leaf for _, _, tensor in outside for leaf in leaves(tensor)}.values())
+    held = slab_bytes({id(part): part for _, _, tensor in outside for part in plain_tensors(tensor)}.values())
     in_files = {name for name, block in blocks.items() if is_in_files(block)}
     # A pinned block's tensors are in its own slab, which a shared layer cannot do for two owners.
     return place(sizes, held + extra.get("", 0), in_files, options, room, pin_limit, sharing(blocks, outside))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree
 
 from ..common import WeightliftError
-from .blocks import leaves, with_leaves
+from .blocks import map_plain, plain_tensors
 from .buffer import ALIGNMENT, BlockBuffer
 from .placement import Placement
 from .ring import Order, Ring
@@ -123,16 +123,16 @@ class Streamer:
 def _out_of(slot: torch.Tensor, output: Any) -> Any:
     """A block's output, with copies in place of views of its weights, which the next block will overwrite."""
 
-    def inside(leaf: torch.Tensor) -> bool:
-        plain = type(leaf) in (torch.Tensor, nn.Parameter) and leaf.layout == torch.strided
-        return plain and leaf.untyped_storage().data_ptr() == slot.data_ptr()
+    def inside(part: torch.Tensor) -> bool:
+        plain = type(part) in (torch.Tensor, nn.Parameter) and part.layout == torch.strided
+        return plain and part.untyped_storage().data_ptr() == slot.data_ptr()
 
     def aliases(value: object) -> bool:
-        return isinstance(value, torch.Tensor) and any(map(inside, leaves(value)))
+        return isinstance(value, torch.Tensor) and any(map(inside, plain_tensors(value)))
 
     if not any(map(aliases, _pytree.tree_leaves(output))):
         return output
-    return _pytree.tree_map(lambda value: with_leaves(value, torch.clone) if aliases(value) else value, output)
+    return _pytree.tree_map(lambda value: map_plain(value, torch.clone) if aliases(value) else value, output)
 
 
 class _Forward:

@@ -20,7 +20,7 @@ Parts = Mapping[str, torch.Tensor]
 """A quantized weight's tensors, by their names in its layer."""
 
 
-class MisfitError(Exception):
+class MismatchError(Exception):
     """A layer's parts are a codec's by name, and do not fit each other. The caller adds the file and the remedy."""
 
 
@@ -175,7 +175,7 @@ def check_shapes(stored: Mapping[str, Spec], expected: Mapping[str, Spec]) -> No
     """Refuse a part that has another number of values than expected."""
     for name in sorted(stored.keys() & expected.keys()):
         if stored[name].rows * stored[name].columns != expected[name].rows * expected[name].columns:
-            raise MisfitError(f"has a {name} of {text.dims(stored[name].shape)}, which does not fit it")
+            raise MismatchError(f"has a {name} of {text.dims(stored[name].shape)}, which does not fit it")
 
 
 def options_tensor(options: Mapping[str, Any]) -> torch.Tensor:

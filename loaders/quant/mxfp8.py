@@ -7,7 +7,7 @@ import torch
 
 from ..checkpoint.spec import Spec
 from ..common import text
-from .codec import DATA, SCALE, SMALLEST_SCALE, Codec, MisfitError, Parts, Rounding
+from .codec import DATA, SCALE, SMALLEST_SCALE, Codec, MismatchError, Parts, Rounding
 from .e4m3 import upcast_into
 from .fp8 import round_into
 from .swizzle import swizzled, unswizzled
@@ -24,7 +24,7 @@ class Mxfp8(Codec):
         if options.get("format") != self.host_name or not self.fits(stored[DATA].shape):
             return None
         if stored[SCALE].nbytes != self.pack(SCALE, self.parts(stored[DATA].shape)[SCALE].empty("meta")).nbytes:
-            raise MisfitError(f"has a scale of {text.dims(stored[SCALE].shape)}, which does not fit it")
+            raise MismatchError(f"has a scale of {text.dims(stored[SCALE].shape)}, which does not fit it")
         return self
 
     def is_evident(self, stored: Mapping[str, Spec]) -> bool:

@@ -13,7 +13,7 @@ from ..checkpoint.spec import Spec, as_buffer, is_wide_float
 from ..common import WeightliftError, text
 from . import CODECS, READ_ONLY
 from .bank import EXPERTS, Bank, one_expert
-from .codec import DATA, EXACT_MATMUL, OPTIONS, SCALE, Codec, MisfitError
+from .codec import DATA, EXACT_MATMUL, OPTIONS, SCALE, Codec, MismatchError
 from .convrot import INT8_CONVROT
 from .passthrough import Passthrough
 from .scaled import Scaled, Tiled, tile_shape
@@ -39,45 +39,45 @@ def find_quantized(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     unmarked: dict[str, Any] = {}
     has_old_marker = False
     for name, tensor in tensors.items():
-        layer, _, leaf = name.rpartition(".")
-        if leaf == _OLD_MARKER:  # it asks for exact products only when it has two elements
+        layer, _, suffix = name.rpartition(".")
+        if suffix == _OLD_MARKER:  # it asks for exact products only when it has two elements
             unmarked = {} if tensor.spec.shape == (2,) else {"format": None}
             has_old_marker = True
             continue
         found[name] = tensor
-        if leaf not in _NOT_PARTS:
-            layers[layer][leaf] = tensor
+        if suffix not in _NOT_PARTS:
+            layers[layer][suffix] = tensor
     for layer, own in layers.items():
         if not layer or DATA not in own:
             continue
         name, options = f"{layer}.{DATA}", read_options(layer, own.get(OPTIONS))
-        parts = {_SPELLINGS.get(leaf, leaf): tensor for leaf, tensor in own.items() if leaf != OPTIONS}
+        parts = {_SPELLINGS.get(suffix, suffix): tensor for suffix, tensor in own.items() if suffix != OPTIONS}
         narrow = not is_wide_float(own[DATA].spec.dtype)
         has_parts = any(map(_PART.search, parts)) or f"{layer}.{DATA}" in layers
         marked = bool(options)
         assumed = "" if options.get("format") else _format_of(parts)
         options |= {"format": assumed} if assumed else {}
         if SCALE in parts or (narrow and (options or has_parts)):
-            parts |= {f"{DATA}.{leaf}": tensor for leaf, tensor in layers.get(name, {}).items()}
+            parts |= {f"{DATA}.{suffix}": tensor for suffix, tensor in layers.get(name, {}).items()}
             weight = quantized_weight(name, parts, options or unmarked, dtype)
             weight.is_marked = has_old_marker or marked
             found[name] = _checked(weight)
-            for leaf in own.keys() - {DATA}:
-                del found[f"{layer}.{leaf}"]
+            for suffix in own.keys() - {DATA}:
+                del found[f"{layer}.{suffix}"]
         found.pop(f"{layer}.{OPTIONS}", None)
     return found
 
 
 def _format_of(parts: Mapping[str, LazyTensor]) -> str:
     """The host's format for a layer without a marker, where its parts can be no other."""
-    stored = {leaf: part.spec for leaf, part in parts.items()}
+    stored = {suffix: part.spec for suffix, part in parts.items()}
     return next((c.host_name for c in CODECS.values() if c.claims(set(stored)) and c.is_evident(stored)), "")
 
 
 def quantized_weight(
     name: str, parts: Mapping[str, LazyTensor], options: Mapping[str, Any], dtype: torch.dtype
 ) -> QuantizedWeight:
-    stored = {leaf: part.spec for leaf, part in parts.items()}
+    stored = {suffix: part.spec for suffix, part in parts.items()}
     options = _respelled(options, stored[DATA])
     with refusing(parts[DATA].label, name):
         codec = codec_for(stored, options)
@@ -113,11 +113,11 @@ def _checked(weight: QuantizedWeight) -> LazyTensor:
     # Converters leave a scale of one beside the layers that they skip.
     skipped = is_wide_float(data.spec.dtype) and bool((weight.parts[SCALE].read().float() == 1).all())
     with refusing(weight.label, weight.name):
-        if unclaimed := [leaf for leaf in weight.parts if leaf not in (*codec.required, *codec.optional)]:
-            raise MisfitError(f"is quantized with a part that no known format has ({text.some(unclaimed)})")
+        if unclaimed := [suffix for suffix in weight.parts if suffix not in (*codec.required, *codec.optional)]:
+            raise MismatchError(f"is quantized with a part that no known format has ({text.some(unclaimed)})")
         if not codec.host_name and not codec.decodes and weight.parts.keys() == {DATA, SCALE} and not weight.options:
-            raise MisfitError(f"is {text.dtype_name(codec.dtype)} with a scale, in no format that is known")
-    if missing := [leaf for leaf in codec.required if leaf not in weight.parts]:
+            raise MismatchError(f"is {text.dtype_name(codec.dtype)} with a scale, in no format that is known")
+    if missing := [suffix for suffix in codec.required if suffix not in weight.parts]:
         raise WeightliftError(
             f"{weight.label}: {text.printable(weight.name)} is quantized, and {text.printable(layer + missing[0])} "
             "is missing. Use a file that is published for ComfyUI, or the model's bf16 version."
@@ -129,8 +129,10 @@ def main_dtype(tensors: Mapping[str, LazyTensor]) -> torch.dtype:
     """The full-precision dtype that most of a model's values have."""
     counts: Counter[torch.dtype] = Counter()
     for name, tensor in tensors.items():
-        leaf = name.rpartition(".")[2]
-        if is_wide_float(tensor.spec.dtype) and not _SPELLINGS.get(leaf, leaf).startswith(("weight_", "input_scale")):
+        suffix = name.rpartition(".")[2]
+        if is_wide_float(tensor.spec.dtype) and not _SPELLINGS.get(suffix, suffix).startswith(
+            ("weight_", "input_scale")
+        ):
             counts[tensor.spec.dtype] += tensor.spec.rows * tensor.spec.columns
     return counts.most_common(1)[0][0] if counts else torch.bfloat16
 

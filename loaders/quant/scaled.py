@@ -8,7 +8,7 @@ import torch
 
 from ..checkpoint.spec import Spec
 from ..common import text
-from .codec import DATA, SCALE, Codec, MisfitError, Parts
+from .codec import DATA, SCALE, Codec, MismatchError, Parts
 from .e4m3 import upcast_into
 
 _USUAL_TILES = (128, 64, 32, 16, 256)
@@ -62,7 +62,7 @@ def tile_shape(data: Spec, scale: Spec) -> tuple[int, int]:
         return data.rows, data.columns
     height, width = _tile_side(data.rows, scale.rows), _tile_side(data.columns, scale.columns)
     if not height or not width or (len(scale.shape) == 1 and scale.rows != data.rows):
-        raise MisfitError(f"has a scale of {text.dims(scale.shape)}, which does not fit it")
+        raise MismatchError(f"has a scale of {text.dims(scale.shape)}, which does not fit it")
     return height, width
 
 
@@ -75,5 +75,5 @@ def _tile_side(length: int, tiles: int) -> int | None:
 def finite(scale: torch.Tensor) -> torch.Tensor:
     """A scale in fp32. On a device, where this would wait, a bad one shows in the weight's amax instead."""
     if scale.is_cpu and not scale.float().isfinite().all():
-        raise MisfitError("has a scale that is NaN or infinite")
+        raise MismatchError("has a scale that is NaN or infinite")
     return scale.float()

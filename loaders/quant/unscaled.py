@@ -25,7 +25,7 @@ _DEEPEST_PREFIX = 2
 def bare_layers(tensors: Mapping[str, LazyTensor]) -> list[str]:
     """The layers with an FP8 weight and no scale beside it."""
     layers = (name.removesuffix(f".{DATA}") for name, tensor in tensors.items() if _is_fp8_weight(name, tensor))
-    return [layer for layer in layers if not any(f"{layer}.{leaf}" in tensors for leaf in (SCALE, "scale_weight"))]
+    return [layer for layer in layers if not any(f"{layer}.{suffix}" in tensors for suffix in (SCALE, "scale_weight"))]
 
 
 def mapped_scales(layers: Iterable[str], entries: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -10,7 +10,7 @@ import torch
 from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor, Stage
 from ..checkpoint.spec import Spec, is_wide_float
 from ..common import WeightliftError, text
-from .codec import DATA, EXACT_MATMUL, OPTIONS, Codec, MisfitError, options_tensor
+from .codec import DATA, EXACT_MATMUL, OPTIONS, Codec, MismatchError, options_tensor
 
 
 class QuantizedWeight(LazyTensor):
@@ -46,7 +46,7 @@ class QuantizedWeight(LazyTensor):
     def check_decodes(self) -> None:
         with refusing(self.label, self.name):
             if not self.codec.decodes:
-                raise MisfitError(f"is stored as {self.codec.name}, which only ComfyUI can compute with")
+                raise MismatchError(f"is stored as {self.codec.name}, which only ComfyUI can compute with")
 
         try:
             self.codec.check_available()
@@ -96,7 +96,7 @@ def refusing(label: str, name: str) -> Iterator[None]:
     """Turn a codec's complaint into an error that names the file and the weight."""
     try:
         yield
-    except MisfitError as error:
+    except MismatchError as error:
         raise WeightliftError(
             f"{label}: {text.printable(name)} {error}. Use the model's bf16 or fp16 version."
         ) from None

@@ -1,4 +1,4 @@
-"""Everything that we rely on in ComfyUI. A node checks it before it starts, and refuses a host that lacks a part."""
+"""Everything that we rely on in ComfyUI. Before a node starts, it refuses a host that lacks a required part."""
 
 import inspect
 import pkgutil
@@ -11,40 +11,63 @@ from torch import nn
 from ...loaders.common import WeightliftError, text
 
 REQUIRED = {
-    "folder_paths": "get_filename_list get_folder_paths get_output_directory get_save_image_path models_dir",
+    "folder_paths": "cache_helper.active folder_names_and_paths get_filename_list get_folder_paths "
+    "get_output_directory get_save_image_path models_dir",
     "nodes": "common_ksampler",
     "comfy.cli_args": "args.disable_metadata args.disable_mmap",
     "comfy.controlnet": "ControlLora",
     "comfy.lora": "calculate_shape calculate_weight model_lora_keys_clip model_lora_keys_unet",
-    "comfy.model_base": "ModelType model_sampling",
+    "comfy.model_base": "BaseModel.extra_conds BaseModel.get_dtype ModelType model_sampling",
     "comfy.model_detection": "convert_diffusers_mmdit model_config_from_diffusers_unet model_config_from_unet "
     "unet_prefix_from_state_dict",
-    "comfy.model_management": "MAX_PINNED_MEMORY TOTAL_PINNED_MEMORY cast_to_device current_loaded_models "
-    "extra_reserved_memory free_memory get_free_memory get_torch_device get_total_memory minimum_inference_memory "
-    "pin_memory supports_cast text_encoder_device throw_exception_if_processing_interrupted unet_dtype "
-    "unet_manual_cast unet_offload_device unpin_memory",
-    "comfy.model_patcher": "CoreModelPatcher ModelPatcher",
+    "comfy.model_management": "LoadedModel.model_loaded_memory MAX_PINNED_MEMORY TOTAL_PINNED_MEMORY "
+    "current_loaded_models ensure_pin_registerable extra_reserved_memory free_memory get_free_memory get_torch_device "
+    "get_total_memory lora_compute_dtype minimum_inference_memory pin_memory supports_cast supports_fp8_compute "
+    "supports_mxfp8_compute supports_nvfp4_compute text_encoder_device throw_exception_if_processing_interrupted "
+    "unet_dtype unet_manual_cast unet_offload_device unpin_memory",
+    "comfy.model_patcher": "CoreModelPatcher LowVramPatch.is_lowvram_patch ModelPatcher "
+    "ModelPatcherDynamic.unregister_inactive_pins",
     "comfy.model_sampling": "EDM ModelSamplingContinuousEDM ModelSamplingDiscrete V_PREDICTION",
-    # We tell its layers by these names, and sidecars reach code that does not call a layer through the last two.
+    # We tell its layers by these names, and sidecars reach code that does not call a layer through the last three.
     "comfy.ops": "disable_weight_init.Linear mixed_precision_ops pick_operations CastWeightBiasOp.comfy_cast_weights "
-    "CastWeightBiasOp.weight_function cast_bias_weight",
-    "comfy.patcher_extension": "CallbacksMP.ON_CLONE CallbacksMP.ON_LOAD CallbacksMP.ON_PREPARE_STATE PatcherInjection "
-    "WrappersMP.PREPARE_SAMPLING",
+    "CastWeightBiasOp.bias_function CastWeightBiasOp.weight_function cast_bias_weight",
+    "comfy.patcher_extension": "CallbacksMP.ON_CLEANUP CallbacksMP.ON_LOAD CallbacksMP.ON_PREPARE_STATE "
+    "CallbacksMP.ON_PRE_RUN PatcherInjection WrappersMP.PREDICT_NOISE WrappersMP.PREPARE_SAMPLING",
     "comfy.quant_ops": "QUANT_ALGOS",
-    "comfy.sd": "CLIPType VAE detect_te_model load_state_dict_guess_config load_text_encoder_state_dicts",
-    "comfy.utils": "ProgressBar get_attr load_safetensors set_attr set_attr_param unet_to_diffusers",
+    "comfy.sd": "CLIP.encode_from_tokens_scheduled CLIP.tokenize CLIPType VAE detect_te_model "
+    "load_state_dict_guess_config load_text_encoder_state_dicts",
+    "comfy.utils": "ProgressBar.update_absolute get_attr load_safetensors set_attr set_attr_param unet_to_diffusers",
     "comfy.weight_adapter": "LoRAAdapter WeightAdapterBase",
 }
 OPTIONAL = {
-    "folder_paths": "cache_helper",
-    "comfy.memory_management": "interpret_gathered_like vram_aligned_size",
-    "comfy.model_management": "ensure_pin_registerable supports_fp8_compute supports_mxfp8_compute "
-    "supports_nvfp4_compute",
-    "comfy.model_patcher": "ModelPatcherDynamic.unregister_inactive_pins",
     "comfy.model_prefetch": "pause_malloc_graph",
+    "comfy.ops": "CombinedLinear",
     "comfy.storage": "annotate_state_dict state_dict_fast_disk",
 }
-"""Used through `optional`, where the host has them. Without one, results are the same."""
+"""Those of later hosts, used through `optional`."""
+MEMBERS = {
+    "layer": "_v _full_precision_mm_config _orig_shape comfy_need_lazy_init_bias quant_format MixedPrecisionOps "
+    "weight_comfy_model_dtype bias_comfy_model_dtype",
+    "storage": "_comfy_tensor_file_slice",
+    "model": "cc_projection current_patcher diffusion_model latent_format latents_mean latents_std manual_cast_dtype "
+    "model_config model_type percent_to_sigma sigma_max sigma_min zsnr",
+    "model_config": "get_model process_unet_state_dict quant_config sampling_settings set_inference_dtype "
+    "supported_inference_dtypes text_encoder_key_prefix unet_config vae_key_prefix",
+    "CLIP": "cond_stage_model tokenizer transformer",
+    "enum": "EPS STABLE_DIFFUSION",
+    "patch": "inplace_update loaded_keys lora_metadata",
+    "sampling": "class_obj cond model_patcher patches_replace previous_controlnet transformer_options",
+    "argument": "embedding_directory evict_active full_precision_mm mixed_ops output_clip output_model output_vae "
+    "subsets te_model_options torch_compile_kwargs",
+    "later hosts": "comfy_force_forward fast_disk linears qwen_image21_cache with_config",
+}
+"""Attributes and keys of the host's objects. They exist only in a loaded model, so tests check them, and no node."""
+LOAD_STATE = (
+    "_v _v_* _pin* _prefetch _comfy_graph seed_key *_lowvram_function comfy_patched_weights comfy_force_cast_weights "
+    "prev_comfy_cast_weights dynamic_vbars dynamic_pins dynamic_patchers model_lowvram model_loaded_weight_memory "
+    "model_offload_buffer_memory lowvram_patch_counter current_weight_patches_uuid"
+)
+"""What the host notes on modules about one patcher's load, and a copy of them must not have."""
 
 
 class Patcher(Protocol):
@@ -57,6 +80,7 @@ class Patcher(Protocol):
     parent: Any
     patches: dict[str, list[Any]]
     patches_uuid: Any
+    clone_base_uuid: Any
     weight_wrapper_patches: dict[str, list[Any]]
     force_cast_weights: bool
     object_patches: dict[str, Any]
@@ -105,6 +129,10 @@ class Patcher(Protocol):
     def _load_list(self) -> list[Any]: ...
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0) -> None: ...
     def partially_load(self, device_to: Any, extra_memory: float = 0) -> Any: ...
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0) -> int: ...
+    def detach(self) -> Any: ...
+    def get_free_memory(self, device: torch.device, /) -> int: ...
+    def model_state_dict_for_saving(self, model: Any = None) -> Any: ...
     def partially_unload_ram(self, nbytes: float, /) -> int: ...
     def model_patches_models(self) -> list[Any]: ...
     def state_dict_for_saving(self) -> Any: ...
@@ -132,7 +160,7 @@ def check_host(node: str) -> None:
     if missing := missing or [f"ModelPatcher.{member}" for member in _missing_in_patcher()]:
         raise WeightliftError(
             f"{node} cannot run on this ComfyUI, which has no {text.some(missing)}. Update Weightlift, and ComfyUI "
-            "if it is older than 0.16.3. If that does not help, use ComfyUI's own loader and LoRA nodes."
+            "if it is older than 0.30.0. If that does not help, use ComfyUI's own loader and LoRA nodes."
         )
 
 

@@ -9,11 +9,9 @@ import comfy.model_management
 import comfy.sd
 import comfy.utils
 import folder_paths
-import psutil
 import torch
 
 from ...loaders.common import Progress, WeightliftError, text
-from . import contract
 
 if TYPE_CHECKING:
     from ...loaders.execute.cache import Cache
@@ -47,18 +45,37 @@ def keeps_metadata_out() -> bool:
     return bool(comfy.cli_args.args.disable_metadata)
 
 
-def cache(read_only: bool = False) -> "Cache":
+def model_folders(kind: str) -> list[Path]:
+    """A kind that the host does not know, such as calibrations, is looked for among the models and the outputs."""
+    if kind not in folder_paths.folder_names_and_paths:
+        return [Path(folder_paths.models_dir, kind), output_folder() / kind]
+    return list(map(Path, folder_paths.get_folder_paths(kind)))
+
+
+def output_folder() -> Path:
+    return Path(folder_paths.get_output_directory())
+
+
+def numbered_output(prefix: str) -> tuple[str, str, int]:
+    """The folder, the name and the next number that stock's save nodes would take."""
+    folder, name, counter, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
+    return folder, name, counter
+
+
+def lora_names() -> list[str]:
+    return list(folder_paths.get_filename_list("loras"))
+
+
+def is_refreshing() -> bool:
+    return bool(folder_paths.cache_helper.active)
+
+
+def cache(dynamic: bool = False) -> "Cache":
     """Beside the models, which is where people have room. ComfyUI empties its temp folder at every start."""
     from ...loaders.execute.cache import Cache
+    from .model import views
 
-    return Cache(Path(folder_paths.models_dir, "weightlift_cache"), writable=False if read_only else None)
-
-
-def cache_losses() -> int:
-    """For a fingerprint: it changes when a cache file is damaged under a model that the host has kept."""
-    from ...loaders.execute.cache import IN_USE
-
-    return IN_USE.losses()
+    return Cache(Path(folder_paths.models_dir, "weightlift_cache"), view=views.opener() if dynamic else None)
 
 
 def clip_types() -> list[str]:
@@ -71,7 +88,7 @@ def executor(evict: bool = True) -> "Executor":
     While the host loads a sampler's models, none of them may be evicted.
     """
     from ...loaders.execute.executor import Executor
-    from . import pins
+    from .model import pins
 
     device: torch.device = comfy.model_management.get_torch_device()
     return Executor(device if device.type == "cuda" else "cpu", room=partial(_make_room, evict), register=pins.register)
@@ -106,11 +123,5 @@ def require_codec(codec: "Codec", label: str) -> None:
 
 
 def has_fast_matmul(codec: "Codec", device: torch.device) -> bool:
-    check = codec.fast_matmul_check and contract.optional("comfy.model_management", codec.fast_matmul_check)
-    return bool(check(device)) if check else device.type == "cuda"
-
-
-def private_memory() -> int:
-    """This process's memory, leaving out mapped files."""
-    info = psutil.Process().memory_info()
-    return int(info.rss - getattr(info, "shared", 0))
+    check = codec.fast_matmul_check
+    return bool(getattr(comfy.model_management, check)(device)) if check else device.type == "cuda"

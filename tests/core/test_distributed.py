@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import answers, diffusers_models, docs, files, ranks
+from support.matrix import cases
 from weightlift import Checkpoint, Recipe, bake, load_broadcast
 from weightlift.__main__ import main
 
@@ -64,7 +65,7 @@ def torchrun(size, folder, env, *arguments):
     )
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=cases(3, full=[2]))
 def outcomes(request, folder, child_env):
     done = torchrun(request.param, folder, child_env, "-m", "support.ranks")
     paths = sorted(folder.glob(f"outcomes_{request.param}_*.json"))
@@ -78,7 +79,7 @@ def test_across_ranks(outcomes, case):
         assert outcome.get(case) == "passed", outcome.get(case)
 
 
-@pytest.mark.parametrize(("size", "split"), [(2, []), (3, ["--max-shard-size", "1MB"])])
+@pytest.mark.parametrize(("size", "split"), cases((2, ["--max-shard-size", "1MB"]), full=[(3, [])]))
 def test_bake_under_torchrun_writes_the_same_bytes(folder, child_env, monkeypatch, size, split):
     monkeypatch.chdir(folder)
     arguments = [

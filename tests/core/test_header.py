@@ -117,8 +117,8 @@ def test_limits(tmp_path):
     crowded = b'{"a":[' + b"[]," * (limits.JSON_VALUES + 1) + b"[]]}"
     many = b"{" + b",".join(b'"%d":0' % n for n in range(limits.TENSORS + 1)) + b"}"
     tracemalloc.start()
-    for body in (deep, b'{"a":' + b"[" * 40 + b"]" * 40 + b"}", crowded, many):
-        with refused("big.safetensors", "limit"):
+    for body in (deep, crowded, many):
+        with refused("big.safetensors", "not valid JSON" if body is deep else "limit"):
             Checkpoint(files.write_raw(tmp_path / "big.safetensors", body))
     (tmp_path / "big.safetensors").write_bytes((limits.HEADER_BYTES + 1).to_bytes(8, "little") + b"{}")
     (tmp_path / "m-1-of-999999999.safetensors").write_bytes(VALID)

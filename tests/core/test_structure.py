@@ -47,7 +47,7 @@ def test_only_the_codecs_name_a_format():
     named = re.compile(r"(?i)(fp8_e.m.*|float8_e[45].*|e4m3|e5m2|(mx|nv)fp[48]|int8_\w+|.*w[46]a[48].*)")
     found = {
         (path.name, value)
-        for path in (*ROOT.glob("loaders/**/*.py"), *ROOT.glob("nodes/host/*.py"))
+        for path in (*ROOT.glob("loaders/**/*.py"), *ROOT.glob("nodes/host/**/*.py"))
         if path.parent.name != "quant" and path.name != "spec.py"
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         for value in (getattr(node, field, None) for field in ("id", "attr", "value"))

@@ -6,7 +6,13 @@ import shutil
 
 import pytest
 
+from support import matrix
+
 DEVICE = os.environ.get("WEIGHTLIFT_TEST_GPU")
+DIFFER_BY_MODE = {
+    "classic": ("test_loading", "test_offload", "test_lora_cost", "test_other_packs", "test_schedules", "test_readers"),
+    "high": ("test_loading", "test_offload"),
+}
 collect_ignore_glob = [] if DEVICE else ["test_*.py"]
 
 if DEVICE == "simulated":
@@ -20,12 +26,20 @@ if DEVICE:
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test runs in the modes that its `vram` mark names, or in all. `counted` ones need the simulator."""
+    """A test runs in the modes that its `vram` mark names, or in all. `counted` ones need the simulator.
+
+    Dynamic VRAM is the default, so the other modes repeat few of its cases, unless the run is a full one.
+    """
     if not DEVICE:
         return
     marks = [item.get_closest_marker("vram") for item in items]
     mode = os.environ["WEIGHTLIFT_TEST_VRAM"]
     items[:] = [item for item, mark in zip(items, marks, strict=True) if not mark or mode in mark.args]
+    if mode != "dynamic" and DEVICE == "simulated" and not matrix.FULL:
+        shared = [item for item in items if "dynamic" in getattr(item.get_closest_marker("vram"), "args", ["dynamic"])]
+        kept = [item for item in shared if item.path.stem in DIFFER_BY_MODE[mode]]
+        dropped = set(shared) - set(matrix.each_value_once(kept))
+        items[:] = [item for item in items if item not in dropped]
     for item in items:
         if DEVICE != "simulated" and item.get_closest_marker("counted"):
             item.add_marker(pytest.mark.skip(reason="a real GPU does not count waits, bytes and pins"))

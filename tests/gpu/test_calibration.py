@@ -6,11 +6,12 @@ from torch import nn
 
 from support import answers, gpu, host
 from support.calibrating import assert_alike, calibrated
+from support.matrix import cases
 from support.simulated_gpu import card
 from weightlift import Recipe, calibrate
 
 
-@pytest.mark.parametrize(("format", "mode"), [("bf16", "auto"), ("int8_convrot", "runtime")])
+@pytest.mark.parametrize(("format", "mode"), cases(("int8_convrot", "runtime"), full=[("bf16", "auto")]))
 def test_a_model_that_does_not_fit_gives_the_calibration_of_one_that_does(format, mode):
     model = host.stack(host.load(gpu.model_file(gpu.DEEP, format)), (gpu.lora(gpu.DEEP)[0], 1.0), mode=mode)
     before, expected = gpu.sample(model), calibrated(model, steps=1)

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from support import answers, encoders, gpu, host, quantized
+from support.matrix import cases
 
 
 @pytest.mark.parametrize("format", quantized.HOST_FORMATS)
 @pytest.mark.parametrize("storage", ["ram", "disk"])
+@pytest.mark.each_value
 def test_the_four_nodes_give_stocks_latent_of_the_saved_file(format, storage):
     (name, lora), weights = gpu.lora(size=0.6), gpu.weights()
     model = host.fp8(host.stack(host.load(gpu.model_file()), (name, 1.0)), format=format, storage=storage)
@@ -35,7 +37,7 @@ def test_a_lora_after_the_node_has_its_effect_and_adds_no_wait(format):
     assert gpu.step_counts(patched).of("wait") <= gpu.step_counts(model).of("wait") + 2
 
 
-@pytest.mark.parametrize("format", ["fp8_e4m3fn", *quantized.HOST_FORMATS])
+@pytest.mark.parametrize("format", cases(quantized.HOST_FORMATS[-1], full=["fp8_e4m3fn", *quantized.HOST_FORMATS[:-1]]))
 def test_an_optimized_text_encoder_gives_stocks_output_for_its_file(format):
     clip = encoders.small_qwen(host.folder("text_encoders") / encoders.small_qwen_file())
     before, small = encoders.encoded(clip), host.call("OptimizeTextEncoder", clip, format)[0]

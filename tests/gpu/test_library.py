@@ -17,6 +17,7 @@ SLACK = 1 << 16 if gpu.SIMULATED else 4 << 20
 @pytest.mark.parametrize("source", ["ram", "disk", "unpinned"])
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("format", [None, "fp8_e4m3fn"])
+@pytest.mark.each_value
 def test_offloaded_equals_resident_within_the_budget(tmp_path, monkeypatch, source, rows, format):
     if source == "unpinned":
         monkeypatch.setattr(CudaTransfer, "pin", lambda *_: None)

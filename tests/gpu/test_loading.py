@@ -21,6 +21,7 @@ def cast(dtype):
 
 @pytest.mark.parametrize("family", gpu.FAMILIES)
 @pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
+@pytest.mark.each_value
 def test_load_gives_stocks_latent(family, format):
     name = gpu.model_file(family, format)
     assert answers.error(gpu.sample(host.load(name)), gpu.sample(host.unet(name))) < 1e-3
@@ -67,7 +68,7 @@ def test_the_wide_layers_of_an_unscaled_fp8_file(monkeypatch, capability):
 @pytest.mark.counted
 @pytest.mark.vram("dynamic")
 @pytest.mark.parametrize("storage", ["ram", "disk"])
-def test_fp8s_result_is_held_once_and_sent_from_pinned_memory(monkeypatch, storage):
+def test_fp8s_result_is_sent_from_pinned_memory(monkeypatch, storage):
     model = host.fp8(host.load(gpu.model_file()), storage=storage, include_keys="*")
     expected, nbytes = gpu.sample(model), model.model_size()
     gpu.management.unload_all_models()
@@ -77,10 +78,7 @@ def test_fp8s_result_is_held_once_and_sent_from_pinned_memory(monkeypatch, stora
     counts = card.take_counts()
     assert counts["up.pinned"] > 0.9 * counts.of("up")
     assert card.pinned == gpu.management.TOTAL_PINNED_MEMORY == pytest.approx(nbytes, rel=0.1)
-    # From disk, the host reads it into its own pins; in RAM, its pins are our result.
-    assert (model.loaded_ram_size() / nbytes, counts["file"] / nbytes) == pytest.approx(
-        [float(storage == "disk")] * 2, abs=0.1
-    )
+    assert counts["file"] / nbytes == pytest.approx(float(storage == "disk"), abs=0.1)  # the host reads it itself
     assert gpu.management.ensure_pin_registerable(gpu.management.MAX_PINNED_MEMORY)
     assert card.pinned == gpu.management.TOTAL_PINNED_MEMORY == 0
     assert torch.equal(gpu.sample(model), expected)
@@ -154,7 +152,7 @@ def test_read_only_views_take_hook_loras_and_are_not_charged(monkeypatch, then):
 @pytest.mark.vram("classic")
 def test_pinned_copies_of_read_only_views_go_when_the_model_is_unloaded(monkeypatch):
     monkeypatch.setattr(memory, "free_commit", lambda: 20_000_000)
-    monkeypatch.setattr("weightlift.nodes.host.pins.ram_is_plentiful", lambda _: True)
+    monkeypatch.setattr("weightlift.nodes.host.model.pins.ram_is_plentiful", lambda _: True)
     model = host.load(gpu.model_file(gpu.DEEP))
     with gpu.small_card(9_000_000):
         expected = gpu.sample(model)

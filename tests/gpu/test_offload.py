@@ -3,6 +3,7 @@
 import gc
 import types
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -34,6 +35,7 @@ def test_after_stocks_loader_it_gives_stocks_latent(dtype, weight_dtype):
     ("format", "mode", "tolerance"),
     [("bf16", "auto", 0.02), ("int8_convrot", "runtime", 0.02), ("int8_convrot", "auto", 0.06)],
 )
+@pytest.mark.each_value
 def test_streamed_loras_give_the_resident_latent(source, format, mode, tolerance):
     """A merge into int8 is rounded stochastically, by the host or by us."""
     model, loras = host.load(gpu.model_file(format=format)), [gpu.lora(seed=seed)[0] for seed in (1, 2)]
@@ -219,11 +221,12 @@ def test_a_block_keeps_no_memory_that_a_later_hosts_malloc_graph_would_record(mo
 
 @pytest.mark.parametrize("when", ["before", "after", "after a job"])
 @pytest.mark.parametrize("calls_the_old_one", [False, True])
+@pytest.mark.each_value
 def test_streaming_survives_another_pack_replacing_forward(when, calls_the_old_one):
     def replaced(model):
         def replacement(block):
             old = block.forward if calls_the_old_one else types.MethodType(type(block).forward, block)
-            return lambda *args, **kwargs: calls.append(None) or old(*args, **kwargs)
+            return partial(lambda inner, *args, **kwargs: calls.append(None) or inner(*args, **kwargs), old)
 
         blocks = enumerate(model.model.diffusion_model.blocks)
         return gpu.patched(model, **{f"blocks__{n}__forward": replacement(block) for n, block in blocks})

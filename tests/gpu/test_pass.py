@@ -50,6 +50,7 @@ def assert_as_on_the_cpu(recipe):
 
 @pytest.mark.parametrize("format", [None, *CODECS])
 @pytest.mark.parametrize("loras", [0, 3])
+@pytest.mark.each_value
 def test_the_result_is_the_cpus(paths, format, loras):
     assert_as_on_the_cpu(Recipe(paths[0], paths[1 : 1 + loras], format, dtype=torch.float16))
 

@@ -31,3 +31,25 @@ def test_a_step_uploads_no_more_than_with_a_constant_lora_and_waits_once_more(of
     constant, timed = (gpu.step_counts(host.offload(route) if offloaded else route) for route in routes)
     assert timed.of("wait") <= constant.of("wait") + 1
     assert timed.of("up") <= constant.of("up")
+
+
+@pytest.mark.parametrize("route", ["resident", "on a small card", "streamed"])
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_small_norm_that_is_read_without_a_call_gets_its_lora(route, timed, monkeypatch):
+    """H3 reads its q_norm's weight. Where the host offloads that layer, stock's LoRA is lost."""
+    key, change = "blocks.0.attn.q_norm", torch.linspace(-4, 4, 128)
+    name = host.put("loras", "norm.safetensors", {f"diffusion_model.{key}.diff": change})
+    weights, levels = gpu.weights("h3"), schedules.LEVELS[SCHEDULE] if timed else [1]
+    files = [
+        gpu.put(weights | {f"{key}.weight": weights[f"{key}.weight"] + (level * change).bfloat16()}, "h3")
+        for level in levels
+    ]
+    model = host.load(gpu.model_file("h3"))
+    expected, plain = schedules.chained(*map(host.unet, files)), schedules.chained(model)
+    patched = host.stack(model, schedules.row(name, SCHEDULE) if timed else (name, 1.0))
+    if route == "on a small card":
+        gpu.management.unload_all_models()
+        monkeypatch.setattr(gpu.management, "vram_state", gpu.management.VRAMState.NO_VRAM)
+    found = schedules.chained(host.offload(patched, 0) if route == "streamed" else patched)
+    assert gpu.effect_error(found, plain, expected, plain) < 0.2
+    assert torch.equal(schedules.chained(model), plain)

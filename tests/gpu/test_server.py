@@ -11,6 +11,7 @@ pytestmark = pytest.mark.vram("dynamic")
 
 @pytest.mark.parametrize("format", ["bf16", "int8_convrot"])
 @pytest.mark.parametrize("family", gpu.FAMILIES)
+@pytest.mark.each_value
 def test_the_four_nodes_give_the_latent_of_a_float64_merge(gpu_server, family, format):
     models, header, name = gpu_server.base / "models", samples.HEADERS.get(family), f"{family}_{format}"
     (tensors, exact), loras = gpu.stored(family, format), []

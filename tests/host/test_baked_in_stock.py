@@ -170,7 +170,7 @@ def stock_encoder(kind, tensors):
 
 @pytest.mark.parametrize("kind", [kind.name for kind in comfy.sd.TEModel])
 def test_each_text_encoder_is_read_by_stock_as_it_was_quantized_or_is_refused(tmp_path, kind):
-    from weightlift.nodes.host.encoder_files import stored_names
+    from weightlift.loaders.model.single_file import saved_encoder_names
 
     plain = stock_encoder(kind, architectures.zeros(CLUES[kind]))[0]
     lazy = (
@@ -179,7 +179,7 @@ def test_each_text_encoder_is_read_by_stock_as_it_was_quantized_or_is_refused(tm
         if hasattr(own, "in_features") and not hasattr(own, "num_experts")
     )
     shapes = {f"{path}.weight": (own.out_features, own.in_features) for path, own in lazy} | shapes_in(plain)
-    published = {name: shapes[own] for own, name in stored_names(list(shapes)).items()}
+    published = {name: shapes[own] for own, name in saved_encoder_names(list(shapes)).items()}
     published = (CLUES[kind] if kind == "GPT_OSS_20B" else {}) | published  # its experts have no weight until loaded
     assert comfy.sd.detect_te_model(architectures.zeros(published)).name == kind
     try:

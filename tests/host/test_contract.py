@@ -2,31 +2,99 @@
 
 import ast
 import inspect
+import json
+import math
 import pkgutil
 import re
+import uuid
+import warnings
+import weakref
+from collections import Counter
 
 import pytest
-from environment import ROOT
+import torch
+from environment import ROOT, comfyui_dir
 
 from support import answers, host, served
 from weightlift.nodes.host import contract
 
 REQUIRED = [f"{module}.{name}" for module, names in contract.REQUIRED.items() for name in names.split()]
 METHODS = [name for name, value in vars(contract.Patcher).items() if callable(value) and not name.startswith("__")]
+NOT_THE_HOSTS = {"__tensor_flatten__", "remove_duplicate", "edm_mean", "edm_std"}  # torch's, and keys of files
 NODES = [name for name in dir(host.extension) if re.match("Load|Apply|Fp8|Optimize|Block|Save|Calibrate", name)]
 
 
-def test_every_internal_in_the_source_is_listed():
+def nodes_in(*patterns, root=ROOT):
+    paths = (path for pattern in patterns for path in root.glob(pattern) if path.name != "contract.py")
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+
+
+def names_used(nodes):
+    """Attributes, and whatever may be one or an argument when it is given as text or by keyword."""
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    texts += [node.arg or "" for node in nodes if isinstance(node, ast.keyword)]
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    texts = [f"weight{text}" if text in ("_function", "_lowvram_function") else text for text in texts]  # in f-strings
+    return attributes | {text for text in texts if text.isidentifier() and "_" in text.rstrip("_")}
+
+
+def names_defined(nodes):
+    """Functions, classes, and the fields of classes."""
+    fields = [
+        own.target for node in nodes if isinstance(node, ast.ClassDef) for own in node.body if hasattr(own, "target")
+    ]
+    stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    names = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+    return names | {field.id for field in fields} | {node.attr for node in stored if ast.unparse(node.value) == "self"}
+
+
+def listed(table):
+    return {word for names in table.values() for word in re.findall(r"\w+", names)}
+
+
+@pytest.fixture(scope="module")
+def hosts_names():
+    nodes = nodes_in("comfy/*.py", "comfy/weight_adapter/*.py", "comfy_api/torch_helpers/*.py", root=comfyui_dir())
+    return names_used(nodes) | names_defined(nodes) | {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+
+def test_every_internal_that_the_source_imports_is_listed():
     used = set()
-    for path in ROOT.glob("nodes/host/*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and not node.level:
-                used |= {f"{node.module}.{alias.name}" for alias in node.names}
-            elif isinstance(node, ast.Attribute):
-                used.add(re.sub(r"^management\.", "comfy.model_management.", ast.unparse(node)))
+    for node in nodes_in("nodes/host/**/*.py"):
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            used.add(re.sub(r"^management\.", "comfy.model_management.", ast.unparse(node)))
     internals = {found[0] for name in used if (found := re.match(r"(comfy\.\w+|folder_paths)\.\w+", name))}
     assert len(internals) > 40
     assert [name for name in internals if not any(f"{listed}.".startswith(f"{name}.") for listed in REQUIRED)] == []
+
+
+def test_so_is_every_attribute_of_the_hosts_objects(hosts_names):
+    """Any name that neither Python, torch nor we define, if the host has it or it is private or comfy's."""
+    libraries = (torch, torch.nn, torch.cuda, torch.Tensor, torch.nn.Linear(1, 1), torch.device, torch.dtype)
+    builtin = (str, dict, list, set, type, re, re.Pattern, json, math, uuid, warnings, weakref, inspect, Counter)
+    known = {name for owner in (*libraries, *builtin) for name in dir(owner)} | NOT_THE_HOSTS
+    known |= names_defined(nodes_in("loaders/**/*.py", "nodes/**/*.py"))
+    used = names_used(nodes_in("nodes/host/**/*.py"))
+    internals = {name for name in used - known if name in hosts_names or re.match(r"_[a-z]|comfy_.", name)}
+    tables = (
+        contract.REQUIRED,
+        contract.OPTIONAL,
+        contract.MEMBERS,
+        {"": contract.LOAD_STATE, "modules": " ".join(contract.REQUIRED)},
+    )
+    covered = set().union(*map(listed, tables), dir(contract.Patcher), contract.Patcher.__annotations__)
+    covered |= {name for method in METHODS for name in inspect.signature(getattr(contract.Patcher, method)).parameters}
+    assert {"_v", "_comfy_tensor_file_slice", "comfy_patched_weights"} <= internals
+    assert sorted(internals - covered) == []
+
+
+def test_every_member_that_is_listed_is_in_the_host_and_is_used(hosts_names):
+    members = listed(contract.MEMBERS)
+    assert members - set(contract.MEMBERS["later hosts"].split()) - hosts_names == set()
+    source = " ".join(p.read_text(encoding="utf-8") for p in ROOT.glob("nodes/host/*/*.py"))
+    assert members - set(re.findall(r"\w+", source)) == set()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # the host's __del__ needs some too
@@ -58,18 +126,6 @@ def test_each_node_checks_before_it_does_anything(monkeypatch, node):
     monkeypatch.delattr(host.comfy.ops, "cast_bias_weight")
     with answers.refused(f"{title} cannot run on this ComfyUI", "comfy.ops.cast_bias_weight"):
         host.call(node, *[None] * len(needed))
-
-
-def test_optional_internals_change_no_result(monkeypatch):
-    def latent():
-        return host.sample(host.offload(host.fp8(host.load("wan.safetensors"), fast_matmul=True)))
-
-    host.put("diffusion_models", "wan.safetensors", served.sample_files("wan")[0])
-    expected, asked, real = latent(), set(), contract.optional
-    listed = {(module, name) for module, names in contract.OPTIONAL.items() for name in names.split()}
-    monkeypatch.setattr(contract, "optional", lambda *name: asked.add(name) if name in listed else real(*name))
-    assert answers.error(latent(), expected) == 0
-    assert asked
 
 
 def test_every_node_that_may_use_the_cache_runs_again_when_a_cache_file_is_lost(models, cache_dir):

@@ -11,7 +11,7 @@ import torch
 from support import files, host
 from support.answers import refused
 from weightlift.loaders.checkpoint import listing
-from weightlift.nodes.host import folders
+from weightlift.nodes import folders
 
 ONE = {"x": torch.ones(1)}
 

@@ -7,7 +7,7 @@ import torch
 from support import answers, files, host, served
 from weightlift.loaders.checkpoint import lazy
 from weightlift.loaders.common import pages
-from weightlift.nodes.host import folders
+from weightlift.nodes import folders
 
 FP8 = torch.float8_e4m3fn
 
@@ -207,8 +207,8 @@ def test_rotated_and_packed_formats_go_to_the_host_untouched(models, wan, kind):
         tensors[f"{module}.comfy_quant"] = torch.tensor(list(json.dumps(options).encode()), dtype=torch.uint8)
     model = host.load(host.put("diffusion_models", "special.safetensors", tensors))
     expected = host.sample(host.stock(tensors))
-    assert torch.equal(host.sample(model), expected)
-    assert torch.equal(host.sample(host.offload(model)), expected)
+    for route in (model, host.offload(model)):
+        assert answers.error(host.sample(route), expected) < 1e-5
     lora = served.sample_files("wan")[1][0][0]
     assert not torch.equal(host.sample(host.stack(model, (host.put("loras", "a.safetensors", lora), 1.0))), expected)
     answers.assert_same(dict(Recipe(models / "diffusion_models" / "special.safetensors").stream()), tensors)

@@ -24,6 +24,7 @@ def small(family):
 
 @pytest.mark.parametrize("format", ["int8_convrot", "fp8", "nvfp4", "unscaled", "bf16"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.each_value
 def test_a_lora_on_each_kind_of_layer_has_its_full_effect(family, format):
     header, weights, kinds = samples.HEADERS.get(family), small(family), defaultdict(list)
     tensors, exact = quantized.quantize(weights, format)

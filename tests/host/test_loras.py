@@ -6,7 +6,7 @@ import samples
 import torch
 
 from support import answers, files, host, served
-from weightlift.nodes.host.patches import StackAdapter
+from weightlift.nodes.host.lora.merge import StackAdapter
 
 Q = "blocks.0.self_attn.q"
 

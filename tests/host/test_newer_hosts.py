@@ -5,6 +5,7 @@ import sys
 import types
 
 import pytest
+import samples
 import torch
 from safetensors.torch import load_file
 
@@ -125,3 +126,57 @@ def test_fp8_is_refused_and_fp8_files_are_dequantized_where_the_device_has_none(
     dequantized = host.load(host.put("diffusion_models", "fp8.safetensors", tensors))
     monkeypatch.undo()
     answers.assert_close(host.weights_of(dequantized), exact, 3e-3)
+
+
+class CombinedLinear:
+    """Once it has run, it keeps its layers' weights joined. It declines if one of them has a weight function."""
+
+    def __init__(self, linears):
+        self.linears, self._v_weight = linears, None
+
+    def forward(self, x):
+        if any(layer.weight_function for layer in self.linears):
+            return NotImplemented
+        if self._v_weight is None:
+            self._v_weight = torch.cat([layer.weight.dequantize() for layer in self.linears])
+        return torch.nn.functional.linear(x, self._v_weight, torch.cat([layer.bias for layer in self.linears]))
+
+
+@pytest.mark.parametrize("order", ["merged", "sidecars"])
+def test_a_combined_linear_computes_with_the_new_layers_and_their_sidecars(wan, monkeypatch, order):
+    def forward(ffn, x):
+        hidden = ffn.combined.forward(x)
+        return ffn[2](ffn[1](ffn[0](x) if hidden is NotImplemented else hidden))
+
+    def latent(model):
+        host.sample(model)
+        routes = {
+            "merged": lambda: host.fp8(host.stack(model, lora)),
+            "sidecars": lambda: host.stack(host.fp8(model), lora),
+        }
+        return host.sample(routes[order]())
+
+    shapes = samples.shapes_of("wan")
+    lora = host.put("loras", "ffn.safetensors", samples.random_lora(shapes, ["blocks.1.ffn.0"], 4, 0, size=0.5)), 1.0
+    expected, model = latent(host.load(wan[0])), host.load(wan[0])
+    monkeypatch.setattr(host.comfy.ops, "CombinedLinear", CombinedLinear, raising=False)
+    ffn = model.model.diffusion_model.blocks[1].ffn
+    ffn.combined, ffn.forward = CombinedLinear((ffn[0],)), types.MethodType(forward, ffn)
+    assert answers.error(latent(model), expected) < 1e-4
+
+
+def test_qwen_image_21s_cache_is_off_under_a_schedule_whatever_a_later_node_says(wan):
+    def caches(model):
+        def note(apply, given):
+            seen.add(given["c"]["transformer_options"]["qwen_image21_cache"]["device"])
+            return apply(given["input"], given["timestep"], **given["c"])
+
+        seen, clone = set(), model.clone()
+        clone.model_options["transformer_options"]["qwen_image21_cache"] = {"device": "gpu"}
+        clone.set_model_unet_function_wrapper(note)
+        host.sample(clone)
+        return seen
+
+    model = host.load(wan[0])
+    assert caches(host.stack(model, (wan[1], 1.0, None, "", True, 0.0, 0.5))) == {"off"}
+    assert caches(host.stack(model, (wan[1], 1.0), mode="runtime")) == {"gpu"}

@@ -9,8 +9,8 @@ from in_process import as_node
 from support import answers, files, host, served
 from weightlift.loaders.offload.buffer import BlockBuffer
 from weightlift.loaders.offload.transfer import Transfer
-from weightlift.nodes.host import pins
-from weightlift.nodes.host.derive import derive
+from weightlift.nodes.host.model import pins
+from weightlift.nodes.host.model.patcher import independent_clone
 
 
 @pytest.fixture
@@ -56,18 +56,18 @@ def test_hook_loras_reach_streamed_blocks_and_leave_the_input_alone(request, wan
     plain, streamed = host.sample(model), host.offload(model, 0, source=source.replace("pinned", "ram"))
     found = host.sample(streamed, hooked)
     assert slabs is None or len(slabs) > 4
-    assert not torch.equal(found, plain)
-    assert all(torch.equal(host.sample(other), plain) for other in (streamed, model))
-    assert torch.equal(host.sample(streamed), plain)
-    assert torch.equal(host.sample(streamed, hooked), found)
-    assert torch.equal(found, host.sample(model, hooked))
+    assert not answers.alike(found, plain)
+    assert all(answers.alike(host.sample(other), plain) for other in (streamed, model))
+    assert answers.alike(host.sample(streamed), plain)
+    assert answers.alike(host.sample(streamed, hooked), found)
+    assert answers.alike(found, host.sample(model, hooked))
 
 
 def test_weights_changed_in_place_are_not_read_from_the_file(wan):
     model, _ = wan
     with torch.inference_mode():
         model.model.diffusion_model.blocks[2].ffn[0].weight.data.mul_(3)
-    assert torch.equal(host.sample(host.offload(model, 0, source="disk")), host.sample(model))
+    assert answers.alike(host.sample(host.offload(model, 0, source="disk")), host.sample(model))
 
 
 @pytest.mark.parametrize("format", [None, "fp8_e4m3fn", "int8"])
@@ -75,11 +75,11 @@ def test_the_hosts_layers_cause_no_copy_back(wan, monkeypatch, format):
     model, loras = wan
     model = host.stack(host.fp8(model, format=format) if format else model, *loras)
     monkeypatch.delattr(BlockBuffer, "keep_writes")
-    assert torch.equal(host.sample(host.offload(model, 0)), host.sample(model))
+    assert answers.alike(host.sample(host.offload(model, 0)), host.sample(model))
 
 
 def test_no_clone_or_reload_merges_again(wan, monkeypatch):
-    from weightlift.nodes.host.patches import StackAdapter
+    from weightlift.nodes.host.lora.merge import StackAdapter
 
     model, loras = wan
     streamed = host.offload(host.stack(model, *loras), 0)
@@ -88,7 +88,7 @@ def test_no_clone_or_reload_merges_again(wan, monkeypatch):
     host.comfy.model_management.unload_all_models()
     with torch.inference_mode():
         clones = [streamed, streamed.clone(), streamed.clone(force_deepcopy=True)]
-    assert all(torch.equal(host.sample(clone), expected) for clone in clones)
+    assert all(answers.alike(host.sample(clone), expected) for clone in clones)
 
 
 @pytest.mark.parametrize("source", ["disk", "ram"])
@@ -98,7 +98,7 @@ def test_loras_after_the_node_change_and_come_off(request, wan, source):
     model, loras = wan
     streamed = host.offload(model, source=source)
     for chosen in (loras[:1], loras[1:], []):
-        assert torch.equal(host.sample(host.stack(streamed, *chosen)), host.sample(host.stack(model, *chosen)))
+        assert answers.alike(host.sample(host.stack(streamed, *chosen)), host.sample(host.stack(model, *chosen)))
 
 
 def test_stocks_save_of_a_loaded_model_has_a_lora_after_the_node_once(wan):
@@ -107,7 +107,7 @@ def test_stocks_save_of_a_loaded_model_has_a_lora_after_the_node_once(wan):
     expected = host.sample(streamed)
     with as_node():
         saved = {name: weight.to("cpu").clone() for name, weight in streamed.state_dict_for_saving().items()}
-    assert torch.equal(host.sample(host.stock(saved)), expected)
+    assert answers.alike(host.sample(host.stock(saved)), expected)
 
 
 def test_a_copy_of_a_loaded_model_does_not_pass_for_patched(wan):
@@ -115,12 +115,12 @@ def test_a_copy_of_a_loaded_model_does_not_pass_for_patched(wan):
     expected = host.sample(host.stock_lora(model, *loras[0]))
     host.sample(model)
     with as_node():
-        copied = derive(model, "the test", dynamic=False)
-    assert torch.equal(host.sample(host.stock_lora(copied, *loras[0])), expected)
+        copied = independent_clone(model, "the test", dynamic=False)
+    assert answers.alike(host.sample(host.stock_lora(copied, *loras[0])), expected)
 
 
 def test_cancel_stops_the_merge_of_a_lora_after_the_node(wan, monkeypatch):
-    from weightlift.nodes.host.patches import StackAdapter
+    from weightlift.nodes.host.lora.merge import StackAdapter
 
     (model, loras), management = wan, host.comfy.model_management
     streamed, merged, merge = (
@@ -138,7 +138,7 @@ def test_cancel_stops_the_merge_of_a_lora_after_the_node(wan, monkeypatch):
         with pytest.raises(management.InterruptProcessingException):
             host.sample(streamed)
     assert len(merged) == 1
-    assert torch.equal(host.sample(streamed), host.sample(host.stack(model, *loras)))
+    assert answers.alike(host.sample(streamed), host.sample(host.stack(model, *loras)))
 
 
 def test_stocks_compile_works_after_the_node(wan):
@@ -146,7 +146,7 @@ def test_stocks_compile_works_after_the_node(wan):
 
     compiled = host.offload(wan[0], 0).clone()
     set_torch_compile_wrapper(model=compiled, backend="eager")
-    assert torch.equal(host.sample(compiled), host.sample(wan[0]))
+    assert answers.alike(host.sample(compiled), host.sample(wan[0]))
 
 
 @pytest.mark.parametrize("sampled_before", [False, True])
@@ -158,7 +158,7 @@ def test_the_budget_holds_with_run_time_loras_added_afterwards(wan, sampled_befo
     if sampled_before:
         host.sample(streamed)
     patched = host.stack(streamed, *loras)
-    assert torch.equal(host.sample(patched), host.sample(host.stack(quantized, *loras)))
+    assert answers.alike(host.sample(patched), host.sample(host.stack(quantized, *loras)))
     assert patched.loaded_size() <= budget
     assert len(patched.streamer.placement.streamed) == 4
 
@@ -177,7 +177,7 @@ def test_the_next_job_is_right_after_a_failure(wan, monkeypatch, fault):
     monkeypatch.setattr(Transfer, "fill", failing)
     with pytest.raises(type(fault)):
         host.sample(streamed)
-    assert torch.equal(host.sample(streamed), expected)
+    assert answers.alike(host.sample(streamed), expected)
 
 
 def test_a_shard_that_is_cut_while_sampling_is_named(models, wan):
@@ -206,7 +206,7 @@ def test_vace_blocks_stream_with_their_own_index():
     model = host.stock(samples.random_weights(vace))
     streamed, report = host.call("BlockOffloadLoader", model, 0)
     assert "0 of 6 blocks resident" in report
-    assert torch.equal(host.sample(streamed), host.sample(model))
+    assert answers.alike(host.sample(streamed), host.sample(model))
 
 
 def test_sdxls_unet_takes_a_diffusers_lora_fp8_and_offload():
@@ -235,4 +235,4 @@ def test_sdxls_unet_takes_a_diffusers_lora_fp8_and_offload():
     patched, key = host.stack(model, (name, 1.0)), "input_blocks.3.1.transformer_blocks.0.attn1.to_q.weight"
     assert list(patched.patches) == list(host.stock_lora(model, name, 1.0).patches) == [f"diffusion_model.{key}"]
     quantized = host.fp8(patched)
-    assert torch.equal(host.sample(host.offload(quantized, 2), steps=1), host.sample(quantized, steps=1))
+    assert answers.alike(host.sample(host.offload(quantized, 2), steps=1), host.sample(quantized, steps=1))

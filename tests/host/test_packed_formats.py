@@ -40,9 +40,9 @@ def test_a_saved_file_gives_the_graphs_latent_in_stock(family, format):
     weights, header = samples.random_weights(samples.shapes_of(family)), samples.HEADERS.get(family)
     model = host.fp8(loaded(weights, header), format=format)
     latent, path = host.sample(model, steps=1), saved(model)
-    assert torch.equal(host.sample(host.unet("saved_00001_.safetensors"), steps=1), latent)
-    assert torch.equal(host.sample(host.load("saved_00001_.safetensors"), steps=1), latent)
-    assert torch.equal(host.sample(host.offload(model, source="disk"), steps=1), latent)
+    assert answers.alike(host.sample(host.unet("saved_00001_.safetensors"), steps=1), latent)
+    assert answers.alike(host.sample(host.load("saved_00001_.safetensors"), steps=1), latent)
+    assert answers.alike(host.sample(host.offload(model, source="disk"), steps=1), latent)
     exact = host.unet(host.put("diffusion_models", "exact.safetensors", kitchen.decoded(load_file(path)), header))
     assert answers.error(latent, host.sample(exact, steps=1)) < (1e-3 if format == "nvfp4" else 0.02)
 
@@ -81,7 +81,7 @@ def test_an_int8_model_goes_to_4_bits_with_its_lora_once(mode):
 def test_layers_by_which_the_host_tells_a_model_are_not_packed():
     model = host.fp8(loaded(samples.random_weights(samples.shapes_of("h3"))), format="nvfp4", include_keys="proj")
     saved(model)
-    assert torch.equal(host.sample(host.unet("saved_00001_.safetensors"), steps=1), host.sample(model, steps=1))
+    assert answers.alike(host.sample(host.unet("saved_00001_.safetensors"), steps=1), host.sample(model, steps=1))
 
 
 @pytest.mark.parametrize("variant", ["int8_convrot", "nvfp4"])

@@ -185,7 +185,7 @@ def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_
     ours = host.call("LoadShardedCheckpoint", host.put("checkpoints", "full.safetensors", full))
     with torch.inference_mode():
         stock = host.nodes.CheckpointLoaderSimple().load_checkpoint("full.safetensors")
-    assert torch.equal(host.sample(ours[0]), host.sample(stock[0]))
+    assert answers.alike(host.sample(ours[0]), host.sample(stock[0]))
     answers.assert_same(
         ours[1].get_sd(), stock[1].get_sd() | {k: t for k, t in ours[1].get_sd().items() if "projection" in k}
     )
@@ -241,7 +241,8 @@ ONE_TRAINER = {
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_full_size_encoders_in_transformers_names_are_whole_and_not_copied(models, flan_t5, name):
-    from weightlift.nodes.host import folders, session
+    from weightlift.loaders.common.memory import private_memory
+    from weightlift.nodes import folders
 
     folder = models / "diffusers" / "pipe"
     for part in ("transformer", "transformer_2"):
@@ -256,12 +257,12 @@ def test_full_size_encoders_in_transformers_names_are_whole_and_not_copied(model
     assert [entry.split("/")[1] for entry in folders.list_encoders()] == list(ENCODERS[name])
     # As HiDream's Llama leaves the host's default options.
     shared = inspect.signature(host.comfy.sd.load_text_encoder_state_dicts).parameters["model_options"].default
-    before = session.private_memory()
+    before = private_memory()
     with mock.patch.dict(shared, vocab_size=128256):
         model, clip, _, report = host.call("LoadShardedCheckpoint", folders.list_models()[1])
     assert clip is not None, report
     assert clip.tokenize("a red fox")
-    assert session.private_memory() - before < 0.1 * clip.patcher.model_size()
+    assert private_memory() - before < 0.1 * clip.patcher.model_size()
     for stem, key in ONE_TRAINER.get(name, {}).items():
         rows, columns = clip.patcher.model.get_parameter(key).shape
         lora = {f"{stem}.lora_down.weight": torch.ones(1, columns), f"{stem}.lora_up.weight": torch.ones(rows, 1)}

@@ -106,6 +106,7 @@ def test_get_ic_lora_parameters(made):
 
 
 @pytest.mark.parametrize("first", [True, False])
+@pytest.mark.each_value
 def test_model_merges(made, first):
     other = host.stock(WEIGHTS)
 
@@ -118,6 +119,7 @@ def test_model_merges(made, first):
 
 @pytest.mark.parametrize("kind", ["full_diff", "standard"])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.each_value
 def test_extract_and_save_lora(made, sign, kind):
     difference = node("nodes_model_merging", "ModelSubtract", *(made.ours, made.base)[::sign], 1.0)[0]
     node("nodes_lora_extract", "LoraSave", "extracted", 4, kind, False, difference)
@@ -223,6 +225,7 @@ CLIP_CHAINS = {
 
 @pytest.mark.parametrize("reader", ["CLIPMergeSimple", "CLIPSave", "LoraSave"])
 @pytest.mark.parametrize("chain", CLIP_CHAINS)
+@pytest.mark.each_value
 def test_readers_of_a_clip(models, chain, reader):
     path = models / "text_encoders" / encoders.small_qwen_file()
     weights, (base, plain) = load_file(path), (encoders.small_qwen(path) for _ in range(2))

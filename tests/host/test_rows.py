@@ -6,13 +6,14 @@ import pytest
 import samples
 import torch
 
-from support import answers, host, quantized, schedules
+from support import answers, host, quantized, schedules, served
 
 SHAPES = samples.shapes_of("wan-256")
 WEIGHTS = samples.random_weights(SHAPES)
 LORA = samples.random_lora(SHAPES, [*samples.block_linears(SHAPES), "patch_embedding"], 4, 0, size=0.4) | {
     "diffusion_model.blocks.0.ffn.2.diff_b": torch.linspace(-1, 1, 256),
     "diffusion_model.blocks.1.norm3.diff": torch.linspace(-1, 1, 256),
+    "diffusion_model.blocks.0.diff_m": torch.linspace(-1, 1, 6 * 256).view(1, 6, 256),
 }
 
 
@@ -33,6 +34,23 @@ def test_a_lora_follows_the_noise_level_in_one_sampler_or_two(model, schedule):
     for route in ([patched], [patched, patched], [host.offload(patched)]):
         assert answers.error(schedules.chained(*route) - plain, expected - plain) < 0.01
     assert answers.error(schedules.chained(model), plain) < 1e-5
+
+
+def test_a_dora_follows_the_steps(model):
+    """The answer is a stack of constant strength for each step."""
+    lora = samples.random_lora(SHAPES, ["blocks.0.ffn.0"], 4, 0, size=0.6)
+    stem = next(iter(lora)).partition(".lora")[0]
+    name = host.put(
+        "loras",
+        "dora.safetensors",
+        lora | {f"{stem}.dora_scale": torch.full((SHAPES["blocks.0.ffn.0.weight"][0], 1), 2.0)},
+    )
+    schedule, plain = (0.0, 1.0, "out"), schedules.chained(model)
+    expected = schedules.chained(*(host.stack(model, (name, level)) for level in schedules.LEVELS[schedule]))
+    assert (
+        answers.error(schedules.chained(host.stack(model, schedules.row(name, schedule))) - plain, expected - plain)
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize("order", ["before", "after", "stored"])
@@ -66,10 +84,12 @@ def test_what_cannot_follow_the_steps_is_refused_by_name(model):
     for attempt in attempts:
         with answers.refused("lora.safetensors follows the steps", "Set start to 0"):
             attempt()
-    name = host.put("loras", "table.safetensors", LORA | {"diffusion_model.blocks.0.diff_m": torch.ones(1, 6, 256)})
-    with answers.refused("table.safetensors changes blocks.0.modulation", "*modulation:0"):
-        host.stack(model, schedules.row(name, (0.0, 0.5, "none")))
-    assert "follow the steps" in report_of(model, (name, 1.0, None, "*modulation:0", True, 0.0, 0.5, "none"))
+    flux = host.stock(served.sample_files("flux")[0])
+    wider = samples.random_weights({"img_in.lora_A.weight": (4, 128), "img_in.lora_B.weight": (128, 4)})
+    name = host.put("loras", "depth.safetensors", wider | samples.random_weights({"txt_in.diff_b": (128,)}))
+    with answers.refused("depth.safetensors changes img_in.weight", "*img_in.weight:0"):
+        host.stack(flux, schedules.row(name, (0.0, 0.5, "none")))
+    assert "follow the steps" in report_of(flux, (name, 1.0, None, "*img_in.weight:0", True, 0.0, 0.5, "none"))
     with answers.refused("Row 1 (lora.safetensors)", "from 0.6 to 0.4"):
         host.stack(model, schedules.row("lora.safetensors", (0.6, 0.4, "none")))
 
@@ -112,3 +132,26 @@ def test_trigger_words_come_out_and_files_of_one_name_are_told_apart(model):
     assert words == "orbit, slow pan, inkwash, at dusk, outside"
     assert "trigger words: inkwash" in report
     assert [line.split()[0] for line in report.splitlines() if "x1.00" in line] == names[:-1]
+
+
+@pytest.mark.parametrize("schedule", [(0.25, 0.75, "none"), (0.0, 1.0, "out")], ids=str)
+@pytest.mark.parametrize(("family", "part"), [("h3", "token_refiner"), ("ltx2", "embeddings_connector")])
+@pytest.mark.each_value
+def test_layers_that_run_before_the_first_step_follow_the_steps_too(family, part, schedule):
+    """The answer is a sampler for each step, each with stock's LoRA at that step's strength."""
+    shapes = samples.shapes_of(family)
+    modules = [
+        name[:-7] for name, shape in shapes.items() if part in name and name.endswith(".weight") and len(shape) == 2
+    ]
+    name = host.put(
+        "diffusion_models", "model.safetensors", samples.random_weights(shapes), samples.HEADERS.get(family)
+    )
+    lora, model = (
+        host.put("loras", "early.safetensors", samples.random_lora(shapes, modules, 4, 0, size=1.0)),
+        host.unet(name),
+    )
+    stepwise = (host.stock_lora(model, lora, level) for level in schedules.LEVELS[schedule])
+    expected, plain = schedules.chained(*stepwise), schedules.chained(model)
+    found = schedules.chained(host.stack(host.load(name), schedules.row(lora, schedule)))
+    assert answers.error(expected, plain) > 1e-3
+    assert answers.error(found - plain, expected - plain) < 0.02

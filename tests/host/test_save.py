@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from support import answers, files, host, served, toy
 from weightlift import Recipe, bake
-from weightlift.nodes.host import folders
+from weightlift.nodes import folders
 
 PREFIX = "model.diffusion_model."
 

@@ -2,16 +2,18 @@
 
 import json
 import math
+import re
 
 import pytest
 import samples
 import torch
+from in_process import as_node
 
 from support import architectures, files, host
 from support.architectures import CLASSES, SKETCHES, file_shapes, shapes_in, stock_model
+from support.matrix import FULL, cases
+from weightlift.nodes.host.model.patcher import independent_clone
 
-UNCOVERED = {}
-"""The classes that have no sketch, each with the reason."""
 NOT_TO_BE_CALLED = {
     **dict.fromkeys(("SD20", "SD_X4Upscaler"), "SD 1.5"),
     **dict.fromkeys(("LotusD", "SD21UnclipL", "SD21UnclipH", "SVD_img2vid", "SV3D_u", "SV3D_p"), "SDXL"),
@@ -25,16 +27,6 @@ _SHARDS = 3
 _MOST_REAL_BYTES = 50e6
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")  # the host's x4 upscaler
-
-
-@pytest.fixture(scope="module", params=[name for name in CLASSES if name in SKETCHES])
-def name(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def stock(name):
-    return stock_model(name)
 
 
 def write_hollow_shards(folder, shapes, metadata=None):
@@ -67,45 +59,38 @@ def check_real_values(models, name):
     torch.testing.assert_close(host.weights_of(ours), host.weights_of(stock), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", CLASSES)
-def test_each_class_has_a_sketch_or_a_reason(kind):
-    assert (kind in SKETCHES) != (kind in UNCOVERED), "Add a sketch to tests/support/architectures.py."
-
-
-def test_stock_detects_the_sketch_and_has_a_place_for_all_of_it(name, stock):
-    assert type(stock.model_config) is CLASSES[name]
-    given = stock.model_config.process_unet_state_dict(architectures.zeros(file_shapes(name)))
-    given = {key: tuple(tensor.shape) for key, tensor in given.items() if key not in SKETCHES[name].beside}
-    assert given == shapes_in(stock.diffusion_model)
-
-
-def test_shards_load_as_stocks_single_file(models, name, stock):
-    shapes = file_shapes(name)
-    write_hollow_shards(models / "checkpoints" / "hollow", shapes, SKETCHES[name].metadata)
-    model, _, _, report = host.call("LoadShardedCheckpoint", "hollow")
-    assert_same_model(model.model, stock)
-    assert "does not use" not in report
-    if 4 * sum(map(math.prod, shapes.values())) < _MOST_REAL_BYTES:
-        check_real_values(models, name)
-
-
-def test_a_lora_patches_every_linear_layer(models, name, stock):
+def check_lora(model, stock, alpha):
     import comfy.lora
 
-    write_hollow_shards(models / "checkpoints" / "hollow", file_shapes(name), SKETCHES[name].metadata)
-    model = host.load("hollow")
     shapes, modules = shapes_in(stock.diffusion_model), stock.diffusion_model.named_modules(remove_duplicate=False)
     linears = [path for path, module in modules if isinstance(module, torch.nn.Linear)]
-    expected, aliases = (
+    # Blocks are alike, so of each list only the first and the last get a LoRA, unless the run is a full one.
+    kinds = [{re.sub(r"[0-9]+", "#", path, count=1): path for path in order} for order in (linears, linears[::-1])]
+    linears = linears if FULL else sorted({*kinds[0].values(), *kinds[1].values()})
+    expected, lora = (
         {f"diffusion_model.{path}.weight" for path in linears},
-        comfy.lora.model_lora_keys_unet(stock, {}),
+        samples.random_lora(shapes, linears, 1, 1, alpha),
     )
-    assert expected
-    for spelling, alpha in (("plain", None), ("kohya", 1.0)):
-        lora = samples.random_lora(shapes, linears, rank=1, seed=1, alpha=alpha)
-        assert comfy.lora.load_lora(lora, aliases).keys() == expected
-        patched = host.stack(model, (host.put("loras", f"{spelling}.safetensors", lora), 1.0), on_unmatched="error")
-        assert patched.patches.keys() == expected, spelling
+    assert comfy.lora.load_lora(lora, comfy.lora.model_lora_keys_unet(stock, {})).keys() == expected != set()
+    patched = host.stack(model, (host.put("loras", f"{alpha}.safetensors", lora), 1.0), on_unmatched="error")
+    assert patched.patches.keys() == expected
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_shards_load_as_stocks_single_file_and_take_a_lora(models, name):
+    assert name in SKETCHES, "Add a sketch to tests/support/architectures.py."
+    shapes, stock = file_shapes(name), stock_model(name)
+    write_hollow_shards(models / "checkpoints" / "hollow", shapes, SKETCHES[name].metadata)
+    model, _, _, report = host.call("LoadShardedCheckpoint", "hollow")
+    assert type(model.model.model_config) is CLASSES[name]
+    assert_same_model(model.model, stock)
+    assert "does not use" not in report
+    with as_node():  # as FP8 Optimize and Block Offload Loader copy it
+        assert_same_model(independent_clone(model, "the test", dynamic=False).model, stock)
+    for alpha in cases(1.0, full=[None]):  # with an alpha, it has kohya's names
+        check_lora(model, stock, alpha)
+    if 4 * sum(map(math.prod, shapes.values())) < _MOST_REAL_BYTES:
+        check_real_values(models, name)
 
 
 @pytest.mark.parametrize("kind", NOT_TO_BE_CALLED)

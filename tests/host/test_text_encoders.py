@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from support import answers, encoders, files, host, kitchen, quantized, served
+from support.matrix import cases
 from weightlift import Recipe, bake
-from weightlift.nodes.host.encoder_files import stored_names
+from weightlift.loaders.model.single_file import saved_encoder_names
 
 QUERY = "model.layers.1.self_attn.q_proj"
 
@@ -23,7 +24,7 @@ def output():
     return host.folder("loras").parent / "output"
 
 
-@pytest.mark.parametrize(("model", "layers"), [("flan_t5", 84), ("smollm", 210)])
+@pytest.mark.parametrize(("model", "layers"), cases(("smollm", 210), full=[("flan_t5", 84)]))
 def test_trained_encoders_come_out_as_with_the_hosts_quantizer(request, model, layers):
     build, folder = getattr(encoders, model), request.getfixturevalue(model)
     clip, words = (
@@ -52,7 +53,7 @@ def test_trained_encoders_come_out_as_with_the_hosts_quantizer(request, model, l
     assert torch.equal(encoders.encoded(clip)[:, : exact.shape[1]], exact)
 
 
-@pytest.mark.parametrize("format", ["fp8_e4m3fn", *quantized.HOST_FORMATS])
+@pytest.mark.parametrize("format", cases(quantized.HOST_FORMATS[-1], full=["fp8_e4m3fn", *quantized.HOST_FORMATS[:-1]]))
 def test_a_saved_encoder_with_its_lora_gives_the_graphs_output_in_stock(format):
     path = host.folder("text_encoders") / encoders.small_qwen_file()
     clip, weights = encoders.small_qwen(path), load_file(path)
@@ -91,9 +92,8 @@ def test_an_encoder_that_the_host_cannot_load_quantized_is_saved_and_loaded_dequ
     with answers.refused("t5.safetensors", "cannot read a T5 below XXL quantized"):
         bake(Recipe(source, format="int8_convrot"), models / "text_encoders" / "baked.safetensors")
     bake(Recipe(source, format="int8_convrot"), models / "text_encoders" / "baked", max_shard_size="1GB")
-    if hasattr(small.patcher, "model_state_dict_for_saving"):
-        with answers.refused("t5base", "Save Sharded Checkpoint"):
-            small.state_dict_for_saving()
+    with answers.refused("t5base", "Save Sharded Checkpoint"):
+        small.state_dict_for_saving()
     with torch.inference_mode():
         stock = host.nodes.CLIPLoader().load_clip("saved.safetensors", "stable_audio")[0]
     for clip in (stock, host.call("LoadShardedTextEncoder", "baked", "stable_audio")[0]):
@@ -121,7 +121,10 @@ def test_saved_names_are_those_by_which_the_host_tells_an_encoder(kind, layers, 
     names = ["visual.deepstack_merger_list.0.norm.weight", "visual.merger.linear_fc2.weight"]
     leaves = ("self_attn.q_proj", "self_attn.q_norm", "post_attention_layernorm")
     names += [f"model.layers.{number}.{leaf}.weight" for number in range(layers) for leaf in leaves]
-    assert host.comfy.sd.detect_te_model(dict.fromkeys(stored_names(names).values(), torch.empty(width))).name == kind
+    assert (
+        host.comfy.sd.detect_te_model(dict.fromkeys(saved_encoder_names(names).values(), torch.empty(width))).name
+        == kind
+    )
 
 
 def test_save_with_nothing_connected_says_so():

@@ -1,4 +1,4 @@
-"""The rows and the reports as a user works them: in the pinned editor and a later one, in both node renderings."""
+"""The rows and the reports as a user works them, in the editor and the rendering that test_browser.py does not use."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from support import browser, served
 from support.browser import command, on_node, prompt, queue, set_widgets
+from support.matrix import cases
 
 LOAD, STACK, FP8, OFFLOAD = (kind for kind, _ in served.four_nodes("wan"))
 SAVE = "WeightliftSaveCheckpoint"
@@ -18,10 +19,10 @@ FILES = [name for name, _ in served.rows("wan")]
 INSIDE = "app.rootGraph.nodes.find((node) => node.subgraph).subgraph"
 
 
-@pytest.fixture(scope="module", params=["pinned", "later"])
-def editor(request, server, tmp_path_factory):
+@pytest.fixture(scope="module", params=cases("later", full=["pinned"]))
+def editor(request, tmp_path_factory):
     if request.param == "pinned":
-        yield server
+        yield request.getfixturevalue("server")
         return
     if not later_editor_dir().is_dir():
         pytest.skip("scripts/dev.py installs the later editor")
@@ -30,7 +31,7 @@ def editor(request, server, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module", params=["canvas", "Nodes 2.0"])
+@pytest.fixture(scope="module", params=cases("Nodes 2.0", full=["canvas"]))
 def opened(request, editor):
     with browser.open_page(editor, {"Comfy.VueNodes.Enabled": request.param != "canvas"}) as page:
         page.set_default_timeout(20_000)

@@ -130,4 +130,4 @@ def test_dropdown_lists_each_set_once_and_refreshes(server):
     assert [name for name in listed() if name.startswith("new/")] == [f"new/{samples.shard_name(1, 2)}"]
     expected = latent(server, load("wan"))
     for name in (f"new/{samples.shard_name(2, 2)}", "new/diffusion_pytorch_model.safetensors.index.json", "new"):
-        assert torch.equal(latent(server, load(name)), expected)
+        assert answers.alike(latent(server, load(name)), expected)

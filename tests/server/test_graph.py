@@ -10,6 +10,7 @@ from graphs import fp8, load, offload, stack
 from safetensors.torch import load_file
 
 from support import answers, docs, files, served
+from support.matrix import FULL
 from support.served import four_nodes, latent, rows, saved, stock_lora, unet
 
 SHIFT = ("ModelSamplingSD3", {"shift": 2.5})
@@ -19,19 +20,21 @@ lengths = pytest.mark.parametrize("length", [1, 2, 3, 4], ids=["load", "stack", 
 
 @families
 @pytest.mark.parametrize("precision", ["", "_bf16"])
+@pytest.mark.each_value
 def test_shards_equal_the_single_file_through_stock(server, family, precision):
     expected = latent(server, unet(f"{family}{precision}.safetensors"))
     assert expected.isfinite().all()
-    assert torch.equal(latent(server, load(family + precision)), expected)
-    assert torch.equal(latent(server, load(family + precision), offload(resident_blocks=0)), expected)
+    assert answers.alike(latent(server, load(family + precision)), expected)
+    assert answers.alike(latent(server, load(family + precision), offload(resident_blocks=0)), expected)
 
 
 @families
 @pytest.mark.parametrize("source", ["ram", "disk"])
 @pytest.mark.parametrize("length", [2, 3], ids=["merged", "fp8"])
+@pytest.mark.each_value
 def test_offloaded_equals_resident(server, family, source, length):
     steps = four_nodes(family)[:length]
-    assert torch.equal(latent(server, *steps, offload(resident_blocks=1, source=source)), latent(server, *steps))
+    assert answers.alike(latent(server, *steps, offload(resident_blocks=1, source=source)), latent(server, *steps))
 
 
 @families
@@ -58,12 +61,13 @@ def test_fp8_rounds_once_after_merging_ours_and_stocks(server, family):
 
 @families
 @lengths
+@pytest.mark.each_value
 def test_model_sampling_works_before_and_after(server, family, length):
     steps = four_nodes(family)[:length]
     after = latent(server, *steps, SHIFT)
-    assert not torch.equal(after, latent(server, *steps))
+    assert not answers.alike(after, latent(server, *steps))
     reference = [unet(f"{family}.safetensors"), SHIFT] if length == 1 else [*steps[:-1], SHIFT, steps[-1]]
-    assert torch.equal(latent(server, *reference), after)
+    assert answers.alike(latent(server, *reference), after)
 
 
 @families
@@ -85,28 +89,29 @@ def test_stock_lora_works_before_and_after(server, family):
     patched = latent(server, *quantized, stock_lora(*first))
     name, _ = saved(server, f"plain_fp8_{family}", *quantized)
     assert (patched - latent(server, unet(name), stock_lora(*first))).abs().max() < 1e-4
-    assert torch.equal(patched, latent(server, *quantized, offload(resident_blocks=1), stock_lora(*first)))
-    assert not torch.equal(patched, latent(server, *quantized))
+    assert answers.alike(patched, latent(server, *quantized, offload(resident_blocks=1), stock_lora(*first)))
+    assert not answers.alike(patched, latent(server, *quantized))
 
 
 @families
 @lengths
+@pytest.mark.each_value
 def test_model_save_works_before_and_after(server, family, length):
     steps = four_nodes(family)[:length]
     expected = latent(server, *steps)
     name, _ = saved(server, f"round_{family}_{length}", *steps)
-    # Stock keeps a quantized file's other weights as unaligned views, which can change the last bits.
-    assert (latent(server, unet(name)) - expected).abs().max() <= (1e-4 if length > 2 else 0)
-    assert torch.equal(latent(server, load(name), stack([]), offload(resident_blocks=0)), expected)
+    assert answers.alike(latent(server, unet(name)), expected)
+    assert answers.alike(latent(server, load(name), stack([]), offload(resident_blocks=0)), expected)
 
 
 @families
 @lengths
 @pytest.mark.parametrize("how", ["deepcopy", "multigpu"])
+@pytest.mark.each_value
 def test_deep_clones_keep_loras_and_fp8(server, family, length, how):
     steps = four_nodes(family)[:length]
     expected = latent(server, *steps)
-    assert torch.equal(latent(server, *steps, ("DeepClone", {"how": how})), expected)
+    assert answers.alike(latent(server, *steps, ("DeepClone", {"how": how})), expected)
 
 
 @families
@@ -117,7 +122,7 @@ def test_inputs_stay_unchanged(server, family):
     for index in (3, 2, 1, 0, 1, 3):
         graph = graphs.sampled(*steps)
         graph["sampler"]["inputs"] |= {"model": [str(index + 1), 0], "cfg": 1.0 + 1e-12 * index}
-        assert torch.equal(served.latent_of(server, server.run(graph)), expected[index])
+        assert answers.alike(served.latent_of(server, server.run(graph)), expected[index])
 
 
 @families
@@ -126,7 +131,7 @@ def test_saved_file_loads_in_stock_and_gives_the_graphs_latent(server, family):
     server.run(
         graphs.chain(*steps, ("WeightliftSaveCheckpoint", {"filename_prefix": f"diffusion_models/ours_{family}"}))
     )
-    assert torch.equal(latent(server, unet(f"ours_{family}_00001_.safetensors")), latent(server, *steps))
+    assert answers.alike(latent(server, unet(f"ours_{family}_00001_.safetensors")), latent(server, *steps))
 
 
 @pytest.mark.parametrize("split", ["by size", "by block"])
@@ -135,7 +140,7 @@ def test_saved_sets_load_back(server, split):
     inputs = {"filename_prefix": f"diffusion_models/{name}", "split": split, "max_shard_gb": 0.001}
     server.run(graphs.chain(*steps, ("WeightliftSaveCheckpoint", inputs)))
     assert len(list((server.base / "output" / "diffusion_models" / f"{name}_00001_").glob("*.safetensors"))) > 2
-    assert torch.equal(latent(server, load(f"{name}_00001_")), latent(server, *steps))
+    assert answers.alike(latent(server, load(f"{name}_00001_")), latent(server, *steps))
 
 
 @families
@@ -146,14 +151,14 @@ def test_baked_file_loads_in_stock_and_gives_the_graphs_latent(server, family):
     loras = [(models / "loras" / name, strength) for name, strength in rows(family)]
     out = models / "diffusion_models" / f"baked_{family}.safetensors"
     bake(Recipe(models / "diffusion_models" / family, loras, "fp8_e4m3fn"), out)
-    assert torch.equal(latent(server, unet(out.name)), latent(server, *four_nodes(family)))
+    assert answers.alike(latent(server, unet(out.name)), latent(server, *four_nodes(family)))
 
 
 @pytest.mark.parametrize("format", ["int8_convrot", "nvfp4"])
 def test_a_packed_file_within_a_size_loads_in_stock_and_gives_the_graphs_latent(server, format):
     steps = [load("wan"), stack(rows("wan")), fp8(format=format, size_gb=0.0043), graphs.offload(resident_blocks=1)]
     server.run(graphs.chain(*steps, ("WeightliftSaveCheckpoint", {"filename_prefix": f"diffusion_models/{format}"})))
-    assert torch.equal(latent(server, unet(f"{format}_00001_.safetensors")), latent(server, *steps))
+    assert answers.alike(latent(server, unet(f"{format}_00001_.safetensors")), latent(server, *steps))
 
 
 def test_a_text_encoder_is_optimized_and_saved_with_no_model_connected(server):
@@ -162,11 +167,11 @@ def test_a_text_encoder_is_optimized_and_saved_with_no_model_connected(server):
     files.save(server.base / "models" / "text_encoders" / "clip_l.safetensors", weights)
     steps = {
         "1": ("CLIPLoader", {"clip_name": "clip_l.safetensors", "type": "stable_diffusion"}),
-        "2": ("WeightliftOptimizeTextEncoder", {"clip": ["1", 0], "format": "int8_convrot"}),
+        "2": ("WeightliftOptimizeTextEncoder", {"clip": ["1", 0], "format": "int8_convrot", "include_keys": "fc1"}),
         "3": ("WeightliftSaveCheckpoint", {"clip": ["2", 0]}),
     }
     history = server.run({key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in steps.items()})
-    assert "72 layers to int8_convrot" in history["outputs"]["2"]["text"][0]
+    assert "12 layers to int8_convrot" in history["outputs"]["2"]["text"][0]
     found = load_file(server.base / "output" / "clip" / "weightlift_clip_l_00001_.safetensors")
     answers.assert_close({name: found[name] for name in weights}, weights, 0.01)
 
@@ -195,10 +200,10 @@ def test_replacing_one_shard_or_lora_invalidates_the_cached_result(server):
         files.save(path, {name: tensor * 1.5 for name, tensor in load_file(path).items()})
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
         seen.append(latent(server, *steps))
-        assert not torch.equal(seen[-1], seen[-2])
+        assert not answers.alike(seen[-1], seen[-2])
 
 
-def test_twenty_jobs_grow_neither_memory_nor_threads(server):
+def test_many_jobs_grow_neither_memory_nor_threads(server):
     def census_after(strengths):
         for strength in strengths:
             steps = [load("wan"), stack([("wan_0.safetensors", strength)]), fp8(storage="disk")]
@@ -210,19 +215,11 @@ def test_twenty_jobs_grow_neither_memory_nor_threads(server):
         graph["census"]["inputs"]["nonce"] += 1
         return server.run(graph)["outputs"]["census"]["census"][0]
 
-    before, after = census_after([0.01, 0.02]), census_after([0.1 + n / 100 for n in range(20)])
+    jobs = 20 if FULL else 6
+    before, after = census_after([0.01, 0.02]), census_after([0.1 + n / 100 for n in range(jobs)])
     assert after["threads"] <= before["threads"]
-    assert after["tensors"] <= before["tensors"] + 50
-    assert after["files"] <= before["files"] + 15
-
-
-def test_bf16_files_under_fp16_unet_and_without_mapping(tmp_path):
-    with served.start(tmp_path, flags=["--fp16-unet", "--disable-mmap"], families=["wan"]) as server:
-        history = server.run(graphs.sampled(load("wan_bf16")))
-        assert "read into RAM" in history["outputs"]["1"]["text"][0]
-        assert answers.error(served.latent_of(server, history), latent(server, unet("wan_bf16.safetensors"))) < 1e-3
-        steps = [load("wan_bf16"), *four_nodes("wan")[1:]]
-        assert answers.error(latent(server, *steps), latent(server, unet("wan_merged.safetensors"))) < 0.05
+    assert after["tensors"] <= before["tensors"] + 2.5 * jobs
+    assert after["files"] <= before["files"] + 0.75 * jobs
 
 
 def test_the_manuals_client(server, capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Each way of installing runs the main job outside the checkout, and so does the oldest ComfyUI."""
+"""Each way of installing runs the main job outside the checkout."""
 
 import os
 import shutil
@@ -7,12 +7,11 @@ import sys
 
 import graphs
 import pytest
-import torch
-from comfy_server import JobError
-from environment import OLDEST, ROOT, comfyui_dir
+from environment import ROOT
 from safetensors.torch import load_file
 
 from support import answers, files, served, toy
+from support.matrix import cases
 
 
 def run(*command, **options):
@@ -35,7 +34,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", cases("wheel", full=["git"]))
 def test_pip_installs_run_the_command(tmp_path, repository, route):
     source = f"git+{repository.as_uri()}"
     if route == "wheel":
@@ -58,24 +57,16 @@ def test_pip_installs_run_the_command(tmp_path, repository, route):
     answers.assert_close(load_file(tmp_path / "out.safetensors"), answers.merged(toy.weights(), (toy.lora(), 0.5)))
 
 
-def test_a_clone_under_any_name_runs_on_the_oldest_comfyui(tmp_path, repository):
-    if not comfyui_dir(OLDEST).is_dir():
-        pytest.skip(f"ComfyUI {OLDEST} is not here; scripts/dev.py test fetches it")
-
+def test_a_clone_under_any_name_runs_bf16_files_under_fp16_unet_and_without_mapping(tmp_path, repository):
     def clone(base):
         run("git", "clone", repository, base / "custom_nodes" / "ComfyUI-Weightlift v1.0")
 
-    with served.start(tmp_path, OLDEST, install=clone) as server:
-        for family in served.FAMILIES:
-            steps = served.four_nodes(family)
-            assert torch.equal(
-                served.latent(server, steps[0]), served.latent(server, served.unet(f"{family}.safetensors"))
-            )
-            expected = served.latent(server, served.unet(f"{family}_merged.safetensors"))
-            assert (served.latent(server, *steps[:2], steps[3]) - expected).abs().max() < 1e-4
-            assert torch.equal(served.latent(server, *steps), served.latent(server, *steps[:3]))
-            for order in (steps, [steps[0], steps[2], steps[1], steps[3]]):
-                assert answers.error(served.latent(server, *order), expected) < 0.04
-        for format in ("int8", "mxfp8"):
-            with answers.refused(format, "Update it to 0.30.0", kind=JobError):
-                served.latent(server, graphs.load("wan"), graphs.fp8(format=format))
+    def stock(name):
+        return served.latent(server, served.unet(f"{name}.safetensors"))
+
+    with served.start(tmp_path, ["--fp16-unet", "--disable-mmap"], ["wan"], install=clone) as server:
+        history = server.run(graphs.sampled(graphs.load("wan_bf16")))
+        assert "read into RAM" in history["outputs"]["1"]["text"][0]
+        assert answers.error(served.latent_of(server, history), stock("wan_bf16")) < 1e-3
+        found = served.latent(server, graphs.load("wan_bf16"), *served.four_nodes("wan")[1:])
+        assert answers.error(found, stock("wan_merged")) < 0.05

@@ -36,6 +36,11 @@ def dequantized(tensors):
     }
 
 
+def alike(found, expected):
+    """Equal but for the last bits: a CPU adds up in another order where a view of a file is not aligned."""
+    return error(found, expected) < 1e-5
+
+
 def error(found, expected):
     """The difference's norm as a share of the answer's."""
     assert found.shape == expected.shape

@@ -127,3 +127,11 @@ def small_card(nbytes, activations=6_000_000):
     ):
         yield
         management.unload_all_models()
+
+
+def lora_effect(model, exact, family, lora, **inputs):
+    """The error in the effect of a LoRA through our stack."""
+    plain, expected_plain = sample(model), merged_latent(exact, family)
+    stacked = host.stack(model, (lora[0], 1.0), **inputs)
+    expected = merged_latent(exact, family, (lora[1], 1.0))
+    return effect_error(sample(stacked), plain, expected, expected_plain)

@@ -20,22 +20,24 @@ LEVELS = {
 def chained(*models):
     """The latent when each model takes an equal share of the steps, in a sampler of its own."""
     text, latent = BlankInputs().make(models[0], 8)
+    text[0][1]["unprocessed_ltxav_embeds"] = True  # as LTX-2's text encoder says, so that its connectors run
+    found = latent["samples"]
+    noise = host.comfy.sample.prepare_noise(found, 1)
     for number, model in enumerate(models):
-        first, last = number * STEPS // len(models), (number + 1) * STEPS // len(models)
-        noise = "disable" if number else "enable"
-        settings = (noise, 1, STEPS, 1.0, "euler", "simple", text, text, latent, first, last, "enable")
-        (latent,) = host.nodes.KSamplerAdvanced().sample(model, *settings)
-    return latent["samples"].cpu()
+        steps = {"start_step": number * STEPS // len(models), "last_step": (number + 1) * STEPS // len(models)}
+        settings = (noise * (number == 0), STEPS, 1.0, "euler", "simple", text, text, found)
+        found = host.comfy.sample.sample(model, *settings, **steps, disable_pbar=True, seed=1)
+    return (torch.cat([part.flatten() for part in found.unbind()]) if found.is_nested else found).cpu()
 
 
 def expected(weights, lora, levels):
-    """`lora` may also hold `diff` and `diff_b` tensors."""
+    """`lora` may also hold `diff`, `diff_b` and `diff_m` tensors."""
 
     def model(level):
         merged = answers.merged(weights, (lora, level))
         for name, change in lora.items():
             module, _, ending = name.removeprefix("diffusion_model.").rpartition(".")
-            if leaf := {"diff": "weight", "diff_b": "bias"}.get(ending):
+            if leaf := {"diff": "weight", "diff_b": "bias", "diff_m": "modulation"}.get(ending):
                 merged[f"{module}.{leaf}"] = merged[f"{module}.{leaf}"] + level * change
         return host.unet(
             host.put(

@@ -7,7 +7,7 @@ import graphs
 import samples
 import torch
 from comfy_server import Server, install_pack
-from environment import CURRENT, ROOT, comfyui_dir
+from environment import ROOT, comfyui_dir
 from safetensors.torch import load_file
 
 from support import answers, files
@@ -33,7 +33,7 @@ def rows(family):
     return [(f"{family}_{n}.safetensors", strength) for n, strength in enumerate(STRENGTHS)]
 
 
-def start(base, version=CURRENT, flags=(), families=FAMILIES, install=install_pack, launcher=None):
+def start(base, flags=(), families=FAMILIES, install=install_pack, launcher=None):
     """It runs on the CPU, unless there is a `launcher` for the GPU."""
     models = base / "models" / "diffusion_models"
     for family in families:
@@ -51,7 +51,7 @@ def start(base, version=CURRENT, flags=(), families=FAMILIES, install=install_pa
     install(base)
     for helper in (ROOT / "scripts" / "blank_inputs.py", Path(__file__).with_name("probe_nodes.py")):
         shutil.copy(helper, base / "custom_nodes")
-    return Server(comfyui_dir(version), base, [*["--cpu"] * (launcher is None), *flags], launcher=launcher or ())
+    return Server(comfyui_dir(), base, [*["--cpu"] * (launcher is None), *flags], launcher=launcher or ())
 
 
 def unet(name):

@@ -1,0 +1,61 @@
+"""Quantizing a model that is already loaded, where only the weights that change are made anew."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ..checkpoint.spec import is_wide_float
+from ..common import Progress, text
+from ..lora.patch import Patches
+from ..model.component import Component
+from ..plan import Plan, Policy, Step, plan
+from ..quant.codec import Codec
+from ..quant.weight import is_quantized
+from .executor import Executor
+from .storage import Stored
+
+
+def plan_changes(
+    component: Component,
+    patches_of: Callable[[str, bool], Patches],
+    held_dtype: Callable[[str], torch.dtype] | None,
+    policy: Policy,
+    executor: Executor,
+    progress: Progress,
+    reserved: int,
+) -> Plan:
+    """A quantized weight keeps its LoRAs as it has them, unless it is rounded again; `patches_of` is told if it is.
+
+    A merged weight that is not quantized gets the dtype that a GPU will hold it in, and so is rounded once.
+    """
+    quantized = {name for name, tensor in component.tensors.items() if is_quantized(tensor)}
+    unpatched = plan(component, {}, replace(policy, calibration=None)).steps if quantized else ()
+    left = quantized - {step.name for step in unpatched if step.action == "quantize"}
+    patches = {n: own for n in component.tensors if n not in left and (own := patches_of(n, n in quantized))}
+    held = {name: held_dtype(name) for name in patches.keys() - quantized if held_dtype}
+    whole = plan(component, patches, replace(policy, dtypes={n: d for n, d in held.items() if is_wide_float(d)}))
+    if whole.size_limit or (quantized - left and policy.max_error):
+        whole = executor.measured(whole, progress, reserved=reserved)
+    return Plan(
+        [s for s in whole.steps if s.action == "quantize" or (_changes(s) and s.name not in quantized)], whole.notes
+    )
+
+
+def _changes(step: Step) -> bool:
+    return step.action == "merge" or (step.action == "cast" and step.dtype is not None)
+
+
+def describe(changes: Plan, stored: Stored, codec: Codec, before: int, after: int) -> list[str]:
+    """The report, for a model of these sizes."""
+    own, sizes = sum(step.codec == codec for step in changes.steps), f"{text.size(before)} -> {text.size(after)}"
+    others = f" and {rest:,} to other formats" if (rest := len(stored.errors.snr_db) - own) > 0 else ""
+    lines = [f"{text.count(own, 'layer')} to {codec.name}{others}: {sizes}, {stored.where}", *changes.notes]
+    if merged := sum(bool(step.patches) for step in changes.steps):
+        lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the one rounding")
+    if stored.replaces_other_strengths:
+        lines.append(
+            "each change of a strength writes this file again, and only the last two are kept. To try strengths "
+            "quickly, put Apply LoRA Stack after this node"
+        )
+    return lines

@@ -1,0 +1,1 @@
+"""From files to a MODEL, a CLIP or a VAE."""

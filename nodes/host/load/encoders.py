@@ -1,0 +1,121 @@
+"""CLIP and VAE objects, built by the host's loaders from our tensors and checked for completeness."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import torch
+
+from ....loaders.checkpoint.lazy import LazyTensor
+from ....loaders.checkpoint.mapping import Checkpoint
+from ....loaders.checkpoint.tracker import LoadTracker
+from ....loaders.common import Progress, WeightliftError, text
+from ....loaders.families.companions import vae_names
+from ....loaders.model.for_comfy import encoder_for_comfy, tokenizer_tensors
+from ....loaders.model.stored import missing_error
+from ....loaders.plan import Policy, plan
+from ....loaders.quant.weight import QuantizedWeight
+from .. import session
+from ..model import layers, views
+from ..model.patcher import over_views
+from .build import read_tensors
+
+# Parameters that many encoders' files lack, and that encoding does not need.
+_OPTIONAL = re.compile(r"logit_scale|text_projection\.weight|lm_head")
+# The host builds these with plain layers whatever the file says, and would take quantized data for the weights.
+_NEVER_QUANTIZED = re.compile(r"(JINA_)?CLIP_.*|T5_(XL|BASE|GEMMA)|BYT5_.*")
+_EMBEDDING = re.compile(r"(?:^|\.)(?:shared|embed_tokens|token_embedding)\.weight")
+_REMEDY = "Check its type, or use the file that is published for ComfyUI."
+
+
+class UnknownPartError(WeightliftError):
+    """The files are whole, but the host has no model that they fit."""
+
+
+def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, notes: list[str]) -> Any:
+    """`notes` gets a line for each change that the stored weights needed."""
+    label = " + ".join(checkpoint.label for checkpoint in checkpoints)
+    dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
+    parts = [_encoder_tensors(checkpoint, dynamic, progress, notes) for checkpoint in checkpoints]
+    clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    # The host writes into its options, so its default ones would carry one encoder's settings over to the next.
+    return _checked(
+        lambda: comfy.sd.load_text_encoder_state_dicts(parts, _embeddings(), clip_type, model_options={}),
+        (tensor for part in parts for tensor in part.values()),
+        f"{label} (as type {kind})",
+    )
+
+
+def load_vae(checkpoint: Checkpoint) -> Any:
+    tensors = {ours: checkpoint.lazy[name].load() for name, ours in vae_names(checkpoint).items()}
+    return _checked(lambda: comfy.sd.VAE(sd=tensors, metadata=checkpoint.metadata), tensors.values(), checkpoint.label)
+
+
+def load_bundled(stored: Mapping[str, LazyTensor], metadata: dict[str, str], label: str, part: str) -> Any:
+    """The `clip` or the `vae` of a full checkpoint."""
+    tensors = {name: tensor.load() for name, tensor in stored.items()}
+
+    def load() -> Any:
+        wanted = {"output_vae": part == "vae", "output_clip": part == "clip", "output_model": False}
+        loaded = comfy.sd.load_state_dict_guess_config(
+            tensors, embedding_directory=_embeddings(), te_model_options={}, metadata=dict(metadata), **wanted
+        )
+        return loaded[1 if part == "clip" else 2]
+
+    return _checked(load, tensors.values(), f"{label} (its {part.upper()})")
+
+
+def to_dequantize(tensors: Mapping[str, LazyTensor], if_unknown: bool = False) -> dict[str, torch.dtype]:
+    """The weights that the host cannot load as they are quantized, each with the dtype to give it in.
+
+    `if_unknown` is the answer for an encoder that the host does not tell by its names.
+    """
+    quantized = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, QuantizedWeight)}
+    kind = quantized and comfy.sd.detect_te_model({name: t.spec.empty("meta") for name, t in tensors.items()})
+    none = bool(_NEVER_QUANTIZED.fullmatch(kind.name)) if kind else if_unknown
+    return {
+        name: weight.spec.dtype
+        for name, weight in quantized.items()
+        if none or (_EMBEDDING.search(name) and weight.codec.decodes and not weight.codec.host_looks_up_rows)
+    }
+
+
+def _embeddings() -> list[str]:
+    return list(map(str, session.model_folders("embeddings")))
+
+
+def _encoder_tensors(
+    checkpoint: Checkpoint, dynamic: bool, progress: Progress, notes: list[str]
+) -> dict[str, torch.Tensor]:
+    renamed, changes = encoder_for_comfy(checkpoint)
+    notes += changes
+    made = plan(renamed, {}, Policy(dtypes=to_dequantize(renamed.tensors)))
+    for codec in {step.codec for step in made.steps if step.codec}:
+        session.require_codec(codec, checkpoint.label)
+    tensors = read_tensors(made, dynamic, progress)
+    return tensors | tokenizer_tensors(checkpoint, tensors)
+
+
+def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: str) -> Any:
+    tracker = LoadTracker(sources)
+    try:
+        with tracker:
+            part = load()
+    except (torch.cuda.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # the host's loaders fail in many ways on a model that they do not know
+        cause = text.printable(" ".join(str(error).split()))
+        raise UnknownPartError(f"{label} is not one that this ComfyUI can build ({cause}). {_REMEDY}") from None
+    patcher = getattr(part, "patcher", None)
+    model = patcher.model if patcher else torch.nn.Module()
+    unbuilt = [f"{path}.weight" for path, module in model.named_modules() if layers.unbuilt(module, torch.float32)]
+    missing = [name for name in (*tracker.unfilled(model), *unbuilt) if not _OPTIONAL.search(name)]
+    if patcher is None or 2 * len(missing) > len(list(model.parameters())):
+        lacking = f" (it would need {text.some(missing, 1)})" if missing else ""
+        raise UnknownPartError(f"{label} is not one that this ComfyUI knows{lacking}. {_REMEDY}")
+    if missing:
+        raise missing_error(label, missing)
+    part.patcher = over_views(patcher)
+    return part

@@ -1,0 +1,1 @@
+"""A MODEL or a CLIP in as a component, and results out as a patcher or as files."""

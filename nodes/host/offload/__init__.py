@@ -1,0 +1,1 @@
+"""Block Offload Loader: the host moves the weights, or our ring does."""
