@@ -86,10 +86,9 @@ class Calibrate(io.ComfyNode):
 
         if negative is None and cfg != 1:
             raise WeightliftError(f"Calibrate has a cfg of {cfg:g} and no negative. Connect one, or set cfg to 1.")
-        report, conditioning = Report(), (positive, positive if negative is None else negative)
-        made = calibrate_model(
-            model, conditioning, latent_image, steps=steps, seed=seed, cfg=cfg, denoise=denoise, memory_gb=memory_gb
-        )
+        report, prompts = Report(), {"positive": positive, "negative": positive if negative is None else negative}
+        sampling = {"latent": latent_image, "steps": steps, "seed": seed, "cfg": cfg, "denoise": denoise}
+        made = calibrate_model(model, memory_gb, **prompts, **sampling)
         return _output(report, made, calibration)
 
 

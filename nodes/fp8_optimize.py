@@ -30,22 +30,10 @@ class Fp8Optimize(io.ComfyNode):
         return folders.cache_losses()
 
     @classmethod
-    def execute(
-        cls,
-        model: Any,
-        format: str = "fp8_e4m3fn",
-        include_keys: str = "",
-        exclude_keys: str = "",
-        fast_matmul: bool = False,
-        storage: str = "auto",
-        max_error: float = 0.0,
-        size_gb: float = 0.0,
-        calibration: Any = None,
-    ) -> io.NodeOutput:
+    def execute(cls, model: Any, format: str = "fp8_e4m3fn", storage: str = "auto", **settings: Any) -> io.NodeOutput:
         contract.check_host("FP8 Optimize")
         from .host.model.quantize import quantize_model
 
-        report = Report()
-        policy = quantizing.policy(format, include_keys, exclude_keys, fast_matmul, max_error, size_gb, calibration)
+        report, policy = Report(), quantizing.policy(format, **settings)
         made = quantize_model(model, policy, storage)
         return report.output(made.patcher, lines=made.lines, strips=quantizing.error_strips(made.errors))

@@ -30,22 +30,10 @@ class OptimizeTextEncoder(io.ComfyNode):
         return folders.cache_losses()
 
     @classmethod
-    def execute(
-        cls,
-        clip: Any,
-        format: str = "fp8_e4m3fn",
-        include_keys: str = "",
-        exclude_keys: str = "",
-        fast_matmul: bool = False,
-        storage: str = "auto",
-        max_error: float = 0.0,
-        size_gb: float = 0.0,
-        calibration: Any = None,
-    ) -> io.NodeOutput:
+    def execute(cls, clip: Any, format: str = "fp8_e4m3fn", storage: str = "auto", **settings: Any) -> io.NodeOutput:
         contract.check_host("Optimize Text Encoder")
         from .host.model.quantize import quantize_clip
 
-        report = Report()
-        policy = quantizing.policy(format, include_keys, exclude_keys, fast_matmul, max_error, size_gb, calibration)
+        report, policy = Report(), quantizing.policy(format, **settings)
         result, made = quantize_clip(clip, policy, storage)
         return report.output(result, lines=made.lines, strips=quantizing.error_strips(made.errors))

@@ -21,7 +21,7 @@ def inputs(default_format: str) -> list[io.Input]:
             CODECS,
             "format",
             default_format,
-            "int8_convrot is the closest fast 8-bit format, and fp8_e4m3fn runs in any ComfyUI. w6a8 takes about "
+            "int8_convrot is the closest fast 8-bit format, and fp8_e4m3fn the most common. w6a8 takes about "
             "four fifths of their memory, and w4a8 and nvfp4 a little over half.",
         ),
         advanced(
@@ -68,19 +68,11 @@ def inputs(default_format: str) -> list[io.Input]:
     ]
 
 
-def policy(
-    format: str, include: str, exclude: str, fast_matmul: bool, max_error: float, size_gb: float, calibration: Any
-) -> "Policy":
+def policy(format: str, include_keys: str = "", exclude_keys: str = "", **settings: Any) -> "Policy":
+    """The other inputs have the names and the defaults that a policy has."""
     from ..loaders.plan import Policy
 
-    return Policy(
-        codec=codec_named(format),
-        layers=KeyFilter(include, exclude),
-        fast_matmul=fast_matmul,
-        max_error=max_error,
-        size_gb=size_gb,
-        calibration=calibration,
-    )
+    return Policy(codec=codec_named(format), layers=KeyFilter(include_keys, exclude_keys), **settings)
 
 
 def error_strips(errors: Errors) -> list[Strip]:

@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from environment import HOME, PYTHON, ROOT, prepare, prepare_later_editor, prepare_oldest_hub
 
 _PEERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0", "convert_to_quant==1.3.4", "gguf==0.17.1")
-_FIRST_LANE = ("tests/core", "tests/server")
+_LANES = (("tests/core", "tests/server"), ("tests/host",), ("tests", "--ignore-glob=tests/*/*"))
 _SOURCE = ("__init__.py", "__main__.py", "loaders", "nodes")
 
 
@@ -49,17 +50,22 @@ def python(*arguments: str | Path, cwd: Path | None = ROOT) -> int:
     return child.returncode
 
 
-def test_in_two_lanes() -> int:
-    """Most checks keep one core busy. The second lane's output follows the first's."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
+def test_in_lanes() -> int:
+    """Most checks keep one core busy. The first lane's output comes as it runs, and the others' after it."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // len(_LANES), 1)))
     pytest = ["-m", "pytest", "-p", "no:cacheprovider", "--durations=5"]
-    with tempfile.TemporaryFile("w+") as log:
-        second = [str(PYTHON), *pytest, "tests", *(f"--ignore={folder}" for folder in _FIRST_LANE)]
-        with subprocess.Popen(second, cwd=ROOT, env=_environment(), stdout=log, stderr=subprocess.STDOUT) as other:
-            first = [check_source(), python(*pytest, *_FIRST_LANE)]
-        log.seek(0)
-        print(log.read())
-    return int(any([*first, other.returncode]))
+
+    def quietly(paths: tuple[str, ...]) -> "subprocess.CompletedProcess[bytes]":
+        command = [str(PYTHON), *pytest, *paths]
+        return subprocess.run(command, cwd=ROOT, env=_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    with ThreadPoolExecutor() as threads:
+        others = threads.map(quietly, _LANES[1:])
+        failures = [check_source(), python(*pytest, *_LANES[0])]
+        for done in others:
+            sys.stdout.buffer.write(done.stdout)
+            failures.append(done.returncode)
+    return int(any(failures))
 
 
 def check_source() -> int:
@@ -111,7 +117,7 @@ def main() -> int:
         prepare_later_editor()
         prepare_oldest_hub()
         install_browser()
-    return int(any([check_source(), python("-m", "pytest", *rest)])) if rest else test_in_two_lanes()
+    return int(any([check_source(), python("-m", "pytest", *rest)])) if rest else test_in_lanes()
 
 
 if __name__ == "__main__":

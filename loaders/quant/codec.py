@@ -1,7 +1,7 @@
 """The interface of a quantized format: a logical shape, stored as named parts, encoded and decoded by rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -9,12 +9,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from ..checkpoint.spec import Spec
-from ..common import text
+from ..common import WeightliftError, text
 
 DATA, SCALE, OPTIONS = "weight", "weight_scale", "comfy_quant"
 INPUT_SMOOTHING = "pre_quant_scale"
 EXACT_MATMUL = "full_precision_matrix_mult"
 SMALLEST_SCALE = 2.0**-120  # an all-zero weight must not get a scale of zero
+_UNKNOWN = (
+    "If that is a new format of ComfyUI's, update it. If it is another pack's, use that pack's loader, or the model's "
+    "bf16 version."
+)
 
 Parts = Mapping[str, torch.Tensor]
 """A quantized weight's tensors, by their names in its layer."""
@@ -102,6 +106,20 @@ class Codec:
     def claims(self, names: set[str]) -> bool:
         """Whether a layer with these parts has all that it needs, and no other."""
         return set(self.required) <= names <= {*self.required, *self.optional}
+
+    def check_runs_in(self, formats: Collection[str], label: str) -> None:
+        """Refuse it for a ComfyUI that has only these formats."""
+        if not self.host_name:
+            raise WeightliftError(
+                f"{label} is quantized, and does not say in which format. Use its bf16 or fp16 version."
+            )
+        if self.host_name not in formats:
+            remedy = (
+                f"Update it to {self.host_version}, or use another format, such as FP8." if self.decodes else _UNKNOWN
+            )
+            raise WeightliftError(
+                f"{label}: this ComfyUI cannot run {text.printable(self.host_name)} weights. {remedy}"
+            )
 
     def check_available(self) -> None:
         """Refuse if a library that encoding and decoding need is missing."""

@@ -34,6 +34,7 @@ REQUIRED = {
     "comfy.patcher_extension": "CallbacksMP.ON_CLEANUP CallbacksMP.ON_LOAD CallbacksMP.ON_PREPARE_STATE "
     "CallbacksMP.ON_PRE_RUN PatcherInjection WrappersMP.PREDICT_NOISE WrappersMP.PREPARE_SAMPLING",
     "comfy.quant_ops": "QUANT_ALGOS",
+    "comfy.sampler_helpers": "estimate_memory",
     "comfy.sd": "CLIP.encode_from_tokens_scheduled CLIP.tokenize CLIPType VAE detect_te_model "
     "load_state_dict_guess_config load_text_encoder_state_dicts",
     "comfy.utils": "ProgressBar.update_absolute get_attr load_safetensors set_attr set_attr_param unet_to_diffusers",
@@ -47,7 +48,7 @@ OPTIONAL = {
 """Those of later hosts, used through `optional`."""
 MEMBERS = {
     "layer": "_v _full_precision_mm_config _orig_shape comfy_need_lazy_init_bias quant_format MixedPrecisionOps "
-    "weight_comfy_model_dtype bias_comfy_model_dtype",
+    "weight_comfy_model_dtype bias_comfy_model_dtype weight_lowvram_function",
     "storage": "_comfy_tensor_file_slice",
     "model": "cc_projection current_patcher diffusion_model latent_format latents_mean latents_std manual_cast_dtype "
     "model_config model_type percent_to_sigma sigma_max sigma_min zsnr",
@@ -58,7 +59,7 @@ MEMBERS = {
     "patch": "inplace_update loaded_keys lora_metadata",
     "sampling": "class_obj cond model_patcher patches_replace previous_controlnet transformer_options",
     "argument": "embedding_directory evict_active full_precision_mm mixed_ops output_clip output_model output_vae "
-    "subsets te_model_options torch_compile_kwargs",
+    "sampler_name subsets te_model_options torch_compile_kwargs",
     "later hosts": "comfy_force_forward fast_disk linears qwen_image21_cache with_config",
 }
 """Attributes and keys of the host's objects. They exist only in a loaded model, so tests check them, and no node."""

@@ -11,7 +11,7 @@ import comfy.utils
 import folder_paths
 import torch
 
-from ...loaders.common import Progress, WeightliftError, text
+from ...loaders.common import Progress
 
 if TYPE_CHECKING:
     from ...loaders.execute.cache import Cache
@@ -108,18 +108,7 @@ def can_hold(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def require_codec(codec: "Codec", label: str) -> None:
-    if not codec.host_name:
-        raise WeightliftError(f"{label} is quantized, and does not say in which format. Use its bf16 or fp16 version.")
-    if codec.host_name not in comfy.quant_ops.QUANT_ALGOS and not codec.decodes:
-        raise WeightliftError(
-            f"{label}: this ComfyUI cannot run {text.printable(codec.host_name)} weights. If that is a new format of "
-            "ComfyUI's, update it. If it is another pack's, use that pack's loader, or the model's bf16 version."
-        )
-    if codec.host_name not in comfy.quant_ops.QUANT_ALGOS:
-        raise WeightliftError(
-            f"{label}: this ComfyUI cannot run {text.printable(codec.host_name)} weights. "
-            f"Update it to {codec.host_version}, or use another format, such as FP8."
-        )
+    codec.check_runs_in(comfy.quant_ops.QUANT_ALGOS, label)
 
 
 def has_fast_matmul(codec: "Codec", device: torch.device) -> bool:

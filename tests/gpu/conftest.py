@@ -10,7 +10,15 @@ from support import matrix
 
 DEVICE = os.environ.get("WEIGHTLIFT_TEST_GPU")
 DIFFER_BY_MODE = {
-    "classic": ("test_loading", "test_offload", "test_lora_cost", "test_other_packs", "test_schedules", "test_readers"),
+    "classic": (
+        "test_loading",
+        "test_offload",
+        "test_lora_cost",
+        "test_other_packs",
+        "test_schedules",
+        "test_readers",
+        "test_interruptions",
+    ),
     "high": ("test_loading", "test_offload"),
 }
 collect_ignore_glob = [] if DEVICE else ["test_*.py"]
@@ -38,7 +46,8 @@ def pytest_collection_modifyitems(config, items):
     if mode != "dynamic" and DEVICE == "simulated" and not matrix.FULL:
         shared = [item for item in items if "dynamic" in getattr(item.get_closest_marker("vram"), "args", ["dynamic"])]
         kept = [item for item in shared if item.path.stem in DIFFER_BY_MODE[mode]]
-        dropped = set(shared) - set(matrix.each_value_once(kept))
+        firsts = {(item.path, item.originalname): item for item in reversed(kept)}.values()
+        dropped = set(shared) - set(firsts if mode == "high" else matrix.each_value_once(kept))
         items[:] = [item for item in items if item not in dropped]
     for item in items:
         if DEVICE != "simulated" and item.get_closest_marker("counted"):
@@ -62,7 +71,7 @@ def models(tmp_path, monkeypatch):
     assert not races
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def gpu_server(tmp_path_factory):
     """A real server, which starts as a user's does: with dynamic VRAM."""
     from support import served, simulated_gpu

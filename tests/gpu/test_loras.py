@@ -69,9 +69,11 @@ def test_sidecars_are_saved_from_the_hosts_plain_clone(models):
 
     model, lora = host.load(gpu.model_file(format="fp8")), gpu.lora()
     with torch.inference_mode():
-        plain_clone = host.stack(model, (lora[0], 1.0)).clone(disable_dynamic=True)
+        table = host.put("loras", "table.safetensors", {"diffusion_model.blocks.0.diff_m": torch.ones(1, 6, 256)})
+        plain_clone = host.stack(model, (lora[0], 1.0), (table, 1.0)).clone(disable_dynamic=True)
         host.comfy.sd.save_checkpoint(str(models / "saved.safetensors"), plain_clone)
     found = answers.dequantized({k.split(".", 2)[2]: t for k, t in load_file(models / "saved.safetensors").items()})
     exact, name = gpu.stored("wan-256", "fp8")[1], "blocks.1.ffn.2.weight"
     expected = answers.merged(exact, (lora[1], 1.0))
     assert answers.surviving_share(found[name], exact[name], expected[name]) == pytest.approx(1, abs=0.05)
+    assert answers.error(found["blocks.0.modulation"], exact["blocks.0.modulation"] + 1) < 0.01

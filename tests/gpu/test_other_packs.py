@@ -212,3 +212,43 @@ def test_so_is_a_closure_that_was_put_into_the_model_itself():
     ffn.forward = lambda x: type(ffn).forward(ffn, x)
     with answers.refused("blocks.1.ffn.forward", "to after FP8 Optimize"):
         host.fp8(model)
+
+
+class ReadsItsWeight(torch.nn.Sequential):
+    def forward(self, x):
+        return through_weight(self[2], self[1](self[0](x)))
+
+
+@pytest.mark.vram("classic")
+@pytest.mark.parametrize("how", ["as a module", "assigned"])
+def test_a_forward_that_is_no_patch_of_its_own_is_found_too(how):
+    model, lora = host.load(gpu.model_file(format="fp8")), gpu.lora(part="ffn.2", size=0.6)
+    for number, block in enumerate(model.model.diffusion_model.blocks):
+        if how == "assigned":
+            block.ffn.forward = types.MethodType(ReadsItsWeight.forward, block.ffn)
+        else:
+            model = gpu.patched(model, **{f"blocks__{number}__ffn": ReadsItsWeight(*block.ffn)})
+    assert gpu.lora_effect(model, gpu.stored("wan-256", "fp8")[1], "wan-256", lora) < 0.2
+
+
+@pytest.mark.counted
+@pytest.mark.vram("classic")
+def test_another_packs_layer_classes_take_a_lora_on_a_small_card():
+    class Operations(ops.manual_cast):
+        class Linear(ops.manual_cast.Linear):
+            pass
+
+    model, name = host.stock(gpu.weights(gpu.DEEP), custom_operations=Operations), gpu.lora(gpu.DEEP)[0]
+    with gpu.small_card(9_000_000):
+        plain, expected = gpu.sample(model), gpu.sample(host.stock_lora(model, name, 1.0))
+        assert gpu.effect_error(gpu.sample(host.stack(model, (name, 1.0))), plain, expected, plain) < 0.05
+
+
+@pytest.mark.vram("dynamic")
+def test_a_wrapper_before_a_schedule_may_pass_its_arguments_by_name():
+    model, row = host.load(gpu.model_file()), (gpu.lora()[0], 1.0, None, "", True, 0.0, 0.5)
+    wrapped = model.clone()
+    wrapped.add_wrapper(
+        "predict_noise", lambda run, x, sigma, options, seed: run(x, timestep=sigma, model_options=options)
+    )
+    assert torch.equal(*(gpu.sample(host.stack(own, row)) for own in (wrapped, model)))

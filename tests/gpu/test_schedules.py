@@ -53,3 +53,21 @@ def test_a_small_norm_that_is_read_without_a_call_gets_its_lora(route, timed, mo
     found = schedules.chained(host.offload(patched, 0) if route == "streamed" else patched)
     assert gpu.effect_error(found, plain, expected, plain) < 0.2
     assert torch.equal(schedules.chained(model), plain)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_so_does_an_embedding_that_dynamic_vram_pages(timed):
+    """Wan S2V reads its trainable_cond_mask so. This gives a small Wan one like it, too large to be left unpaged."""
+
+    def latent(table, *rows):
+        model = host.load(gpu.model_file())
+        ffn = model.model.diffusion_model.blocks[0].ffn
+        model.model.diffusion_model.mask = mask = host.comfy.ops.manual_cast.Embedding(64, 256)
+        mask.weight = torch.nn.Parameter(table.half(), requires_grad=False)
+        model = gpu.patched(model, blocks__0__ffn__forward=lambda x: type(ffn).forward(ffn, x + mask.weight[1].to(x)))
+        return gpu.sample(host.stack(model, *rows))
+
+    change = torch.linspace(-2, 2, 256).expand(64, 256).contiguous()
+    name = host.put("loras", "mask.safetensors", {"diffusion_model.mask.diff": change})
+    found = latent(0 * change, schedules.row(name, SCHEDULE) if timed else (name, 1.0))
+    assert gpu.effect_error(found, plain := latent(0 * change), latent(change), plain) < 0.05

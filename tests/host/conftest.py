@@ -1,8 +1,19 @@
 import shutil
 
 import pytest
+import torch
 
 from support.matrix import FULL
+
+NARROW = {
+    "chroma": (
+        {"num_attention_heads": 2, "approximator_hidden_dim": 128},
+        {"hidden_size": 256, "num_heads": 2, "out_dim": 256, "hidden_dim": 128},
+    ),
+    "qwenimage": ({"num_attention_heads": 2}, {"num_attention_heads": 2}),
+    "zimage": ({"dim": 1152, "n_heads": 9, "n_kv_heads": 9}, {"dim": 1152, "n_heads": 9, "n_kv_heads": 9}),
+}
+"""diffusers' settings and ComfyUI's, for the families whose widths ComfyUI fixes."""
 
 
 @pytest.fixture(autouse=True)
@@ -18,15 +29,18 @@ def models(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def narrow_chroma(monkeypatch):
-    """ComfyUI fixes Chroma's widths. Unless the run is a full one, it builds those of the tests' small one."""
+def narrow(name, monkeypatch):
+    """Unless the run is a full one, ComfyUI builds a narrow model of the family `name`. Gives diffusers' settings."""
     from support import host
 
-    narrow = {"hidden_size": 256, "num_heads": 2, "out_dim": 256, "hidden_dim": 128}
+    theirs, hosts = NARROW.get(None if FULL else name, ({}, {}))
 
-    def detect(*arguments, real=host.comfy.model_detection.detect_unet_config, **options):
-        found = real(*arguments, **options)
-        return found | narrow if found and found.get("image_model") == "chroma" else found
+    def detect(tensors, *arguments, real=host.comfy.model_detection.model_config_from_unet, **options):
+        clue = {"cap_embedder.1.weight": torch.empty(3840, 32)} if name == "zimage" else {}  # or it is Lumina 2
+        config = real(tensors | clue, *arguments, **options)
+        config.unet_config.update(hosts)
+        return config
 
-    if not FULL:
-        monkeypatch.setattr(host.comfy.model_detection, "detect_unet_config", detect)
+    if hosts:
+        monkeypatch.setattr(host.comfy.model_detection, "model_config_from_unet", detect)
+    return theirs

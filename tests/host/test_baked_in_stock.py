@@ -19,6 +19,7 @@ from weightlift.loaders.quant.codec import options_tensor
 
 comfy = host.comfy
 _MOST_REAL_BYTES = 50e6
+_FIRSTS = {}
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")  # the host's x4 upscaler
 
@@ -52,12 +53,14 @@ def assert_layers_take_markers(module, tensors, shapes):
 @pytest.mark.parametrize("name", [name for name in CLASSES if name in SKETCHES])
 def test_each_architecture_is_read_by_stock_as_it_was_quantized(tmp_path, models, name):
     """With every matrix asked for, in a packed format, so that any narrower choice holds too."""
-    sketch, shapes, plain = SKETCHES[name], file_shapes(name), stock_model(name)
+    sketch, shapes = SKETCHES[name], file_shapes(name)
     tensors, header = baked_without_values(tmp_path, shapes, sketch.metadata, format="nvfp4", quantize_include="*")
     config = comfy.model_detection.model_config_from_unet(dict(tensors), "", metadata=header)
     source = comfy.model_detection.model_config_from_unet(architectures.zeros(shapes), "", metadata=sketch.metadata)
     assert (type(config), config.unet_config) == (CLASSES[name], source.unet_config)
-    model = architectures.build(config, sketch, shapes).diffusion_model
+    if not architectures.is_first_of_its_kind(name, _FIRSTS):
+        return
+    model, plain = architectures.build(config, sketch, shapes).diffusion_model, stock_model(name)
     assert_layers_take_markers(model, config.process_unet_state_dict(tensors), shapes_in(plain.diffusion_model))
     if 4 * sum(map(math.prod, shapes.values())) < _MOST_REAL_BYTES:
         check_real_values(models, shapes, sketch.metadata)

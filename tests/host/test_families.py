@@ -25,7 +25,9 @@ def with_peft_lora(model, folder, **config):
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
-def test_diffusers_folder_and_peft_lora_give_diffusers_output(models, name):
+def test_diffusers_folder_and_peft_lora_give_diffusers_output(models, name, narrow, monkeypatch):
+    kind, config = diffusers_models.ARCHITECTURES[name]
+    monkeypatch.setitem(diffusers_models.ARCHITECTURES, name, (kind, config | narrow))
     theirs = diffusers_models.build(name)
     theirs.save_pretrained(models / "diffusers" / name, max_shard_size="500MB" if name not in SMALL else "300KB")
     before = sorted(models.rglob("*"))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from in_process import as_node
 
 from support import answers, host, quantized
+from support.matrix import FULL
 
 _TABLE = (ROOT / "docs/formats.md").read_text(encoding="utf-8").partition("## Where it differs from stock")[2]
 LISTED = [row.split("|")[1].strip() for row in _TABLE.partition("\n## ")[0].splitlines() if row.startswith("| ")]
@@ -98,7 +99,7 @@ def patched(model):
     return {key: model.patch_weight_to_device(key, torch.device("cpu"), return_weight=True).clone() for key in keys}
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 if FULL else 120)
 @given(
     dialect=st.sampled_from(DIALECTS),
     ending=st.sampled_from(ENDINGS),

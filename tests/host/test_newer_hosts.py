@@ -161,6 +161,7 @@ def test_a_combined_linear_computes_with_the_new_layers_and_their_sidecars(wan, 
     expected, model = latent(host.load(wan[0])), host.load(wan[0])
     monkeypatch.setattr(host.comfy.ops, "CombinedLinear", CombinedLinear, raising=False)
     ffn = model.model.diffusion_model.blocks[1].ffn
+    forward.__module__ = type(model.model.diffusion_model).__module__  # it stands for the host's own code
     ffn.combined, ffn.forward = CombinedLinear((ffn[0],)), types.MethodType(forward, ffn)
     assert answers.error(latent(model), expected) < 1e-4
 

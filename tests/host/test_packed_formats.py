@@ -40,9 +40,10 @@ def test_a_saved_file_gives_the_graphs_latent_in_stock(family, format):
     weights, header = samples.random_weights(samples.shapes_of(family)), samples.HEADERS.get(family)
     model = host.fp8(loaded(weights, header), format=format)
     latent, path = host.sample(model, steps=1), saved(model)
-    assert answers.alike(host.sample(host.unet("saved_00001_.safetensors"), steps=1), latent)
-    assert answers.alike(host.sample(host.load("saved_00001_.safetensors"), steps=1), latent)
-    assert answers.alike(host.sample(host.offload(model, source="disk"), steps=1), latent)
+    for again in (host.unet("saved_00001_.safetensors"), host.load("saved_00001_.safetensors")):
+        answers.assert_same(host.weights_of(again), host.weights_of(model))
+    for route in (again, host.offload(model, source="disk")):
+        assert answers.alike(host.sample(route, steps=1), latent, rounds_inputs=format != "nvfp4")
     exact = host.unet(host.put("diffusion_models", "exact.safetensors", kitchen.decoded(load_file(path)), header))
     assert answers.error(latent, host.sample(exact, steps=1)) < (1e-3 if format == "nvfp4" else 0.02)
 

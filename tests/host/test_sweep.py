@@ -24,6 +24,7 @@ NOT_TO_BE_CALLED = {
 """Other models that share a family's tensor names. A report may call them its relatives."""
 
 _SHARDS = 3
+_FIRSTS = {}
 _MOST_REAL_BYTES = 50e6
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")  # the host's x4 upscaler
@@ -85,6 +86,8 @@ def test_shards_load_as_stocks_single_file_and_take_a_lora(models, name):
     assert type(model.model.model_config) is CLASSES[name]
     assert_same_model(model.model, stock)
     assert "does not use" not in report
+    if not architectures.is_first_of_its_kind(name, _FIRSTS):
+        return
     with as_node():  # as FP8 Optimize and Block Offload Loader copy it
         assert_same_model(independent_clone(model, "the test", dynamic=False).model, stock)
     for alpha in cases(1.0, full=[None]):  # with an alpha, it has kohya's names

@@ -20,8 +20,11 @@ def has_ltx_25():
 
 
 @pytest.mark.parametrize("name", [*SMALL, "anima", "chroma"])
-@pytest.mark.usefixtures("narrow_chroma")
-def test_a_pipeline_and_a_lora_on_every_layer_give_diffusers_output_in_the_nodes_and_baked(models, name):
+def test_a_pipeline_and_a_lora_on_every_layer_give_diffusers_output_in_the_nodes_and_baked(
+    models, name, narrow, monkeypatch
+):
+    kind, config = todays_models.PIPELINES[name]["transformer"]
+    monkeypatch.setitem(todays_models.PIPELINES[name], "transformer", (kind, config | narrow))
     theirs = todays_models.build(name)
     folder = todays_models.save(theirs, models / "diffusers" / name, "300KB" if name in SMALL else "500MB")
     if name == "ltx25" and not has_ltx_25():

@@ -211,7 +211,13 @@ def overlap(one, other):
     return all(one[axis] < other[axis + 2] and other[axis] < one[axis + 2] for axis in (0, 1))
 
 
-def test_example_workflows_open_readable(page, template):
+def test_example_workflows(server, page, template):
+    check_opens_readable(page, template)
+    check_lacks_only_the_files_in_its_note(server, page, template)
+    check_is_compact_enough_for_the_templates_dialog(page, template)
+
+
+def check_opens_readable(page, template):
     scale, (left, top) = page.evaluate("[app.canvas.ds.scale, [...app.canvas.ds.offset]]")
     assert scale == template["extra"]["ds"]["scale"] >= 0.7
     boxes = {}
@@ -226,7 +232,7 @@ def test_example_workflows_open_readable(page, template):
     assert [pair for pair in combinations(boxes, 2) if overlap(*map(boxes.get, pair))] == []
 
 
-def test_example_workflows_are_compact_enough_for_the_templates_dialog(page, template):
+def check_is_compact_enough_for_the_templates_dialog(page, template):
     """The dialog ignores the saved zoom, and fits the whole graph."""
     page.evaluate("(graph) => app.loadGraphData(graph, true, true, null, { openSource: 'template' })", template)
     scale = page.evaluate("app.canvas.ds.scale")
@@ -235,7 +241,7 @@ def test_example_workflows_are_compact_enough_for_the_templates_dialog(page, tem
     assert scale >= (0.7 if experts == 1 else 0.6)
 
 
-def test_example_workflows_lack_only_the_files_in_their_note(server, page, template):
+def check_lacks_only_the_files_in_its_note(server, page, template):
     opened = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
     saved_values, opened_values = (
         {node["id"]: node.get("widgets_values", []) for node in graph["nodes"]} for graph in (template, opened)

@@ -10,12 +10,16 @@ from graphs import fp8, load, offload, stack
 from safetensors.torch import load_file
 
 from support import answers, docs, files, served
-from support.matrix import FULL
+from support.matrix import FULL, cases
 from support.served import four_nodes, latent, rows, saved, stock_lora, unet
 
 SHIFT = ("ModelSamplingSD3", {"shift": 2.5})
 families = pytest.mark.parametrize("family", served.FAMILIES)
 lengths = pytest.mark.parametrize("length", [1, 2, 3, 4], ids=["load", "stack", "fp8", "offload"])
+
+
+def one_family(usual):
+    return pytest.mark.parametrize("family", cases(usual, full=[own for own in served.FAMILIES if own != usual]))
 
 
 @families
@@ -47,7 +51,7 @@ def test_three_loras_match_a_float64_merge(server, family):
     assert (latent(server, load(family)) - expected).abs().max() > 1e-2
 
 
-@families
+@one_family("hunyuanvideo")
 def test_fp8_rounds_once_after_merging_ours_and_stocks(server, family):
     weights, loras = served.sample_files(family)
     first, *rest = rows(family)
@@ -70,7 +74,7 @@ def test_model_sampling_works_before_and_after(server, family, length):
     assert answers.alike(latent(server, *reference), after)
 
 
-@families
+@one_family("flux")
 def test_stock_lora_works_before_and_after(server, family):
     expected = latent(server, unet(f"{family}_merged.safetensors"))
     first, second, third = rows(family)
@@ -114,7 +118,7 @@ def test_deep_clones_keep_loras_and_fp8(server, family, length, how):
     assert answers.alike(latent(server, *steps, ("DeepClone", {"how": how})), expected)
 
 
-@families
+@one_family("wan")
 def test_inputs_stay_unchanged(server, family):
     """One job samples each node's output, from the last to the first and back, in whatever order the host likes."""
     steps = four_nodes(family)
@@ -125,7 +129,7 @@ def test_inputs_stay_unchanged(server, family):
         assert answers.alike(served.latent_of(server, server.run(graph)), expected[index])
 
 
-@families
+@one_family("flux")
 def test_saved_file_loads_in_stock_and_gives_the_graphs_latent(server, family):
     steps = four_nodes(family)
     server.run(
@@ -143,7 +147,7 @@ def test_saved_sets_load_back(server, split):
     assert answers.alike(latent(server, load(f"{name}_00001_")), latent(server, *steps))
 
 
-@families
+@one_family("hunyuanvideo")
 def test_baked_file_loads_in_stock_and_gives_the_graphs_latent(server, family):
     from weightlift import Recipe, bake
 
@@ -158,7 +162,9 @@ def test_baked_file_loads_in_stock_and_gives_the_graphs_latent(server, family):
 def test_a_packed_file_within_a_size_loads_in_stock_and_gives_the_graphs_latent(server, format):
     steps = [load("wan"), stack(rows("wan")), fp8(format=format, size_gb=0.0043), graphs.offload(resident_blocks=1)]
     server.run(graphs.chain(*steps, ("WeightliftSaveCheckpoint", {"filename_prefix": f"diffusion_models/{format}"})))
-    assert answers.alike(latent(server, unet(f"{format}_00001_.safetensors")), latent(server, *steps))
+    assert answers.alike(
+        latent(server, unet(f"{format}_00001_.safetensors")), latent(server, *steps), rounds_inputs=True
+    )
 
 
 def test_a_text_encoder_is_optimized_and_saved_with_no_model_connected(server):

@@ -36,9 +36,12 @@ def dequantized(tensors):
     }
 
 
-def alike(found, expected):
-    """Equal but for the last bits: a CPU adds up in another order where a view of a file is not aligned."""
-    return error(found, expected) < 1e-5
+def alike(found, expected, rounds_inputs=False):
+    """Equal but for the last bits: a CPU adds up in another order where a view of a file is not aligned.
+
+    Layers that round their inputs to int8 turn a few such bits into whole steps.
+    """
+    return error(found, expected) < (0.01 if rounds_inputs else 1e-5)
 
 
 def error(found, expected):

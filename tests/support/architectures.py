@@ -3,12 +3,15 @@
 import copy
 import functools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import samples
 import torch
 from in_process import import_comfyui
+
+from support.matrix import FULL
 
 import_comfyui()
 
@@ -257,3 +260,9 @@ def stock_model(name):
     sketch, shapes = SKETCHES[name], file_shapes(name)
     config = comfy.model_detection.model_config_from_unet(zeros(shapes), "", metadata=sketch.metadata)
     return build(config, sketch, shapes)
+
+
+def is_first_of_its_kind(name, firsts):
+    """Many classes are one network with other settings. `firsts` keeps the first class that asks for each."""
+    layers = frozenset(re.sub(r"[0-9]+", "#", key) for key in file_shapes(name))
+    return FULL or firsts.setdefault(layers, name) == name

@@ -10,7 +10,6 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from support.diffusers_models import _noise, _packed, _unpacked
-from support.matrix import FULL
 
 _HEADS = {"num_attention_heads": 2, "num_layers": 2}
 _LTX = {
@@ -42,7 +41,6 @@ _H3 = _HEADS | {"hidden_size": 64, "ffn_dim": 96, "text_dim": 32, "time_embed_hi
 _KREA = {"num_key_value_heads": 1, "intermediate_size": 768, "text_hidden_dim": 80, "text_intermediate_size": 256}
 _ANIMATE = {"num_layers": 5, "attention_head_dim": 48, "ffn_dim": 64, "text_dim": 32, "added_kv_proj_dim": 96}
 _COSMOS = {"num_attention_heads": 16, "num_layers": 1, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
-_NARROW_CHROMA = {} if FULL else {"num_attention_heads": 2, "approximator_hidden_dim": 128}
 # Each folder's class and config. ComfyUI fixes the widths of Chroma and Anima.
 PIPELINES = {
     "h3": {"transformer": ("MiniMaxH3Transformer3DModel", _H3 | {"norm_eps": 1e-2, "rope_theta": 500.0})},
@@ -55,7 +53,7 @@ PIPELINES = {
     "animate": {"transformer": ("WanAnimateTransformer3DModel", _HEADS | _ANIMATE)},
     "hunyuanvideo15": {"transformer": ("HunyuanVideo15Transformer3DModel", _HEADS | {"text_embed_dim": 48})},
     "anima": {"transformer": ("CosmosTransformer3DModel", _COSMOS), "text_conditioner": ("AnimaTextConditioner", {})},
-    "chroma": {"transformer": ("ChromaTransformer2DModel", {"num_layers": 1, "num_single_layers": 1} | _NARROW_CHROMA)},
+    "chroma": {"transformer": ("ChromaTransformer2DModel", {"num_layers": 1, "num_single_layers": 1})},
     "qwenimage21": {"transformer": ("QwenImage21Transformer2DModel", _HEADS | {"context_in_dim": 48})},
     "flux3": {"transformer": ("Flux3Transformer2DModel", _FLUX_2 | {"flow_map": True})},
     "animate2": {

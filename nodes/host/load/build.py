@@ -1,6 +1,5 @@
 """A stock MODEL whose weights are views of the files, checked against the model that the host builds."""
 
-import math
 import re
 import warnings
 from collections import Counter
@@ -10,11 +9,11 @@ from typing import Any
 import comfy.model_management
 import comfy.model_patcher
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ....loaders.checkpoint import lazy
 from ....loaders.checkpoint.spec import is_wide_float
 from ....loaders.common import Progress, text
+from ....loaders.common.torch_modes import Unallocated
 from ....loaders.execute.executor import Executor
 from ....loaders.execute.storage import store_plan, whereabouts
 from ....loaders.model.component import Component
@@ -34,7 +33,6 @@ from .detect import Detected, detect_diffusers, detect_native, translate_host_er
 from .fill import fill
 from .prediction import UNREAD_MARKERS, apply_markers
 
-_LARGE_VALUES = 1 << 16
 _BESIDE = re.compile(r"cc_projection\.|conditioner\.conditioners\.(?:seconds_|prompt\.padding)|edm_")
 """Weights outside the diffusion model's prefix that the host builds into a MODEL."""
 
@@ -58,11 +56,7 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
             session.require_codec(codec, weights.label)
     made = plan(weights, {}, _policy(weights, dtype, device, keep_quantized=True))
     tensors = read_tensors(made, views.is_dynamic(device), progress)
-    beside = {
-        name: tensor.load()
-        for name, tensor in weights.others.items()
-        if _BESIDE.match(name) or tensor.spec.nbytes <= 64
-    }
+    beside = {name: own.load() for name, own in weights.others.items() if _BESIDE.match(name) or own.spec.nbytes <= 64}
     detected = detect_native(tensors, beside, weights.metadata)
     if detected is None:
         # The host's maps would drop scales, and they write to the tensors that they are given.
@@ -99,7 +93,7 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
 
 def _unfilled_model(detected: Detected, prefix: str, beside: dict[str, torch.Tensor]) -> Any:
     tensors = {prefix + name: tensor for name, tensor in detected.tensors.items()} | detected.unused | beside
-    with _Unallocated(), warnings.catch_warnings():
+    with Unallocated(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*to a meta parameter")
         model = translate_host_errors(detected.config.get_model, dict(tensors), prefix)
     # A few models load small networks beside the diffusion model as they are built, and those need memory.
@@ -174,14 +168,3 @@ def _choose_dtypes(
         return stored, compute
     config.set_inference_dtype(stock, cast, device=device)
     return stock, config.manual_cast_dtype or stock
-
-
-class _Unallocated(TorchFunctionMode):
-    """Builds large empty parameters on the meta device: Windows charges for memory that is never touched."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.empty and args:
-            shape = args[0] if isinstance(args[0], (tuple, list)) else args
-            if math.prod(shape) >= _LARGE_VALUES:
-                kwargs = {**(kwargs or {}), "device": "meta"}
-        return func(*args, **(kwargs or {}))

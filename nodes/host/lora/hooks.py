@@ -4,8 +4,8 @@ A sidecar is its layer's `weight_function`, which the host applies wherever it c
 fast kernels, so for the length of a call of a linear layer it is taken off, and added to the output instead.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,52 +18,33 @@ from ....loaders.lora.sidecar import Factors, Sidecar, is_sidecar_buffer
 from ....loaders.offload.streamer import is_streamed
 from ..contract import Patcher
 from ..model import layers, pins
-from ..model.dtypes import UNPAGED_BYTES, is_cast_at_use
 from ..model.tree import INJECTED, OUR_INJECTION
 from . import paging, sidecars
+from .rewrite import can_rewrite, override, rewrite, takes_function
 
-_REWRITTEN_BYTES = 1 << 20
+RUN = "weightlift_run"
+"""An attribute of a patcher while a sampler runs it."""
 
 
 def enable(clone: Patcher) -> None:
     clone.set_injections(OUR_INJECTION, [PatcherInjection(_inject, _eject)])
 
 
-def takes_function(layer: nn.Module, name: str) -> bool:
-    """Whether the host casts this tensor to use it. Models read small ones, such as norms, straight from the layer."""
-    if not (layers.is_hosts(layer) and is_cast_at_use(layer, name)):
-        return False
-    is_matrix = layers.is_linear(layer) and name == "weight"
-    return is_matrix or hasattr(layer, "_v") or not can_rewrite(layer, name, UNPAGED_BYTES)
-
-
-def can_rewrite(layer: nn.Module, name: str, most_bytes: int = _REWRITTEN_BYTES) -> bool:
-    """Whether a tensor is plain, and small enough to be computed anew at each step."""
-    tensor: Any = getattr(layer, name, None)
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.nbytes <= most_bytes
-
-
-@contextmanager
-def attributes(module: nn.Module, **values: Any) -> Iterator[None]:
-    """Set a module's attributes for a while. Its table of parameters, which is what gets saved and moved, stays."""
-    state = vars(module)
-    before = {name: state[name] for name in values if name in state}
-    state.update(values)
-    yield
-    for name in values:
-        state.pop(name, None)
-    state.update(before)
-
-
 def _inject(patcher: Patcher) -> None:
     _eject(patcher.model)  # those of a clone that the host did not load
-    undo = vars(patcher)[INJECTED] = vars(patcher.model)[INJECTED] = ExitStack()
+    with ExitStack() as undo:
+        _add_sidecars(patcher, undo)
+        if run := vars(patcher).get(RUN):
+            keys = {*patcher.patches, *sidecars.patches_of(patcher)}
+            run.rewrites = [update for key in keys for update in rewrite(patcher, key, undo)]
+        vars(patcher)[INJECTED] = vars(patcher.model)[INJECTED] = undo.pop_all()
+
+
+def _add_sidecars(patcher: Patcher, undo: ExitStack) -> None:
     blocks = tuple(f"{path}." for path, module in patcher.model.named_modules() if is_streamed(module))
-    built, pager = sidecars.built(patcher), paging.pager(patcher)
-    if patcher.load_device.type != "cpu":
-        pager.place(
-            [own for key, own in built.items() if not key.startswith(blocks)], patcher.load_device, pins.if_spare
-        )
+    built, pager, device = sidecars.built(patcher), paging.pager(patcher), patcher.load_device
+    if device.type != "cpu":
+        pager.place([own for key, own in built.items() if not key.startswith(blocks)], device, pins.if_spare)
     for key, sidecar in built.items():
         layer, name = layers.owner(patcher, key)
         if takes_function(layer, name) and key.startswith(blocks):  # its factors travel with the block
@@ -72,7 +53,6 @@ def _inject(patcher: Patcher) -> None:
         elif takes_function(layer, name):
             _hook(layer, name, sidecar, partial(pager.factors, sidecar), undo)
         elif sidecars.constant(patcher, key) or not can_rewrite(layer, name):
-            undo.close()
             raise WeightliftError(
                 f"Another node has put a {type(layer).__name__} in the place of {key.rpartition('.')[0]}, and that can "
                 "take no sidecar. Set mode to merge in Apply LoRA Stack, or remove that node."
@@ -92,7 +72,7 @@ def _remove_buffers(layer: nn.Module) -> None:
 def _hook(layer: nn.Module, name: str, sidecar: Sidecar, factors: Callable[[], Factors], undo: ExitStack) -> None:
     hosts = getattr(layer, f"{name}_function")
     both = [*hosts, lambda weight: sidecar.added_to_weight(factors(), weight)]
-    undo.enter_context(attributes(layer, **{f"{name}_function": both}))
+    override(layer, f"{name}_function", both, undo)
     if not (sidecar.additive and name == "weight" and layers.is_linear(layer)):
         return
 
@@ -103,6 +83,6 @@ def _hook(layer: nn.Module, name: str, sidecar: Sidecar, factors: Callable[[], F
         called.weight_function = both
         return sidecar.added_to_output(factors(), args[0] if args else next(iter(kwargs.values())), output)
 
-    undo.enter_context(attributes(layer, comfy_force_forward=True))  # later hosts' fused kernels then call the layer
+    override(layer, "comfy_force_forward", True, undo)  # later hosts' fused kernels then call the layer
     undo.enter_context(layer.register_forward_pre_hook(before))
     undo.enter_context(layer.register_forward_hook(after, with_kwargs=True, prepend=True))

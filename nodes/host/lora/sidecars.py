@@ -1,5 +1,6 @@
 """The LoRAs that a patcher computes at run time. They are an attachment, which its clones share."""
 
+import inspect
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -100,9 +101,16 @@ def merge_under_foreign_code(patcher: Patcher) -> int:
 
     Under dynamic VRAM it would find no merged LoRA there either, so merging would only lose precision.
     """
-    methods = [name for name, new in patcher.object_patches.items() if callable(new) and not isinstance(new, nn.Module)]
-    owners = () if patcher.is_dynamic() else tuple(f"{name.rpartition('.')[0]}." for name in methods)
-    inside = [key for key in patches_of(patcher) if key.rpartition(".")[0].startswith(owners)]
+    keys, objects = () if patcher.is_dynamic() else patches_of(patcher), patcher.object_patches
+    owners = {
+        name.rpartition(".")[0] for name, new in objects.items() if callable(new) and not isinstance(new, nn.Module)
+    }
+    for path in {key.rsplit(".", up)[0] for key in keys for up in range(2, key.count(".") + 1)}:
+        holder = objects.get(path)
+        forward = holder.forward if holder is not None else patcher.get_model_object(f"{path}.forward")
+        if not str(getattr(inspect.unwrap(forward), "__module__", "")).startswith(("comfy.", "torch.")):
+            owners.add(path)
+    inside = [key for key in keys if key.rpartition(".")[0].startswith(tuple(f"{path}." for path in owners))]
     # The host would merge into a smoothed weight as if it were not.
     return merge(patcher, [k for k in inside if getattr(layers.owner(patcher, k)[0], INPUT_SMOOTHING, None) is None])
 

@@ -14,6 +14,7 @@ from ..model import layers
 from ..model.dtypes import held_dtype
 from . import hooks, schedule, sidecars
 from .merge import add_pending
+from .rewrite import can_rewrite, takes_function
 from .stock import opaque_patch
 
 
@@ -34,7 +35,7 @@ def apply_patches(clone: Patcher, patches: Mapping[str, Patches], prefix: str, m
         add_pending(clone, {prefix + s.name: (weight_patches(s.patches), s.source.spec.shape) for s in merged})
     if beside := {prefix + step.name: step.sidecars for step in made.steps if step.sidecars}:
         sidecars.add(clone, beside)
-        hooks.enable(clone)
+    hooks.enable(clone)
     if number := sidecars.merge_under_foreign_code(clone):
         return [*made.notes, f"but they are merged in {text.count(number, 'layer')} that another pack's node computes"]
     return list(made.notes)
@@ -61,7 +62,7 @@ def apply_rows(clone: Patcher, rows: Sequence[tuple[Coverage, Schedule | None]],
 
 def _check_can_follow(clone: Patcher, name: str, patches: Patches, lora: str) -> None:
     place, shape = layers.owner(clone, layers.PREFIX + name), layers.shape(clone, layers.PREFIX + name)
-    if patched_shape(shape, patches) != shape or not (hooks.takes_function(*place) or hooks.can_rewrite(*place)):
+    if patched_shape(shape, patches) != shape or not (takes_function(*place) or can_rewrite(*place)):
         raise WeightliftError(
             f"{lora} changes {text.printable(name)}, which cannot follow the steps. Set start to 0, end to 1 and fade "
             f"to none, or leave that out with the blocks entry *{text.printable(name)}:0."

@@ -8,25 +8,12 @@ from typing import Any
 import comfy.lora
 import comfy.weight_adapter
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ....loaders.common import WeightliftError, text
+from ....loaders.common.torch_modes import FirstError
 from ....loaders.lora import adapters
 from ....loaders.lora.patch import OpaquePatch, Patches, WeightPatch, patched_shape
 from .merge import StackAdapter, is_plain_stack
-
-
-class _FirstError(TorchFunctionMode):
-    """Notes the first exception that a torch function raises on this thread, whoever catches it."""
-
-    error: Exception | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return func(*args, **(kwargs or {}))
-        except (RuntimeError, MemoryError) as error:
-            self.error = self.error or error
-            raise
 
 
 @contextmanager
@@ -53,7 +40,7 @@ def all_applied(key: str, pending: Sequence[tuple[Any, ...]]) -> Iterator[list[t
         return strength, value, model_strength, offset, finished
 
     patches = list(map(tracked, pending))
-    with _FirstError() if waiting else nullcontext(_FirstError()) as first:
+    with FirstError() if waiting else nullcontext(FirstError()) as first:
         yield patches
     if isinstance(first.error, (torch.cuda.OutOfMemoryError, MemoryError)):
         raise first.error

@@ -17,11 +17,8 @@ from ..model.source import source_of
 
 
 def model_target(patcher: Patcher) -> Target:
-    shapes = layers.component(patcher, layers.PREFIX).shapes
-    aliases, source = (
-        _links(comfy.lora.model_lora_keys_unet(patcher.model, {}), shapes, layers.PREFIX),
-        source_of(patcher),
-    )
+    shapes, source = layers.component(patcher, layers.PREFIX).shapes, source_of(patcher)
+    aliases = _links(comfy.lora.model_lora_keys_unet(patcher.model, {}), shapes, layers.PREFIX)
     return Target(shapes, aliases, expert=source.expert, held=held_loras(source.metadata, source.name or "This model"))
 
 

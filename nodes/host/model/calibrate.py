@@ -16,21 +16,11 @@ from ..contract import Patcher
 from . import layers
 
 
-def calibrate_model(
-    model: Patcher,
-    conditioning: tuple[Any, Any],
-    latent: Any,
-    *,
-    steps: int,
-    seed: int,
-    cfg: float,
-    denoise: float,
-    memory_gb: float,
-) -> Calibration:
+def calibrate_model(model: Patcher, memory_gb: float, **sampling: Any) -> Calibration:
     """A short run of the sampler, so that each noise level has the kind of latent that it will really get."""
     clone = model.clone()
     with _recording(clone, layers.PREFIX, memory_gb) as calibration:
-        nodes.common_ksampler(clone, seed, steps, cfg, "euler", "simple", *conditioning, latent, denoise=denoise)
+        nodes.common_ksampler(clone, sampler_name="euler", scheduler="simple", **sampling)
     return calibration
 
 

@@ -79,11 +79,8 @@ def owned(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]
 
 def unbuilt(module: Any, dtype: torch.dtype) -> dict[str, Spec]:
     """The parameters that a layer only gets when it is loaded: quantizable ones, and all under dynamic VRAM."""
-    if (
-        not hasattr(module, "in_features")
-        or not hasattr(module, "comfy_cast_weights")
-        or getattr(module, "weight", None) is not None
-    ):
+    is_linear = hasattr(module, "in_features") and hasattr(module, "comfy_cast_weights")
+    if not is_linear or getattr(module, "weight", None) is not None:
         return {}
     dtype = getattr(module, "weight_comfy_model_dtype", None) or dtype
     specs = {"weight": Spec(tuple(getattr(module, "_orig_shape", (module.out_features, module.in_features))), dtype)}

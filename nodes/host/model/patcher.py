@@ -12,6 +12,7 @@ from ..contract import Patcher, PatcherMixin
 from ..lora import paging, sidecars
 from ..lora.merge import StackAdapter
 from . import layers, pins, readers, resident, views
+from .dtypes import is_cast_at_use
 from .source import remember, source_of
 from .tree import Originals, with_own_tree
 
@@ -55,9 +56,8 @@ def _fresh(
 ) -> Patcher:
     dynamic = was_dynamic and not disable_dynamic
     kind = comfy.model_patcher.CoreModelPatcher if dynamic else comfy.model_patcher.ModelPatcher
-    return over_views(
-        kind(originals.copy(dynamic, "a node that copies the model")[0], load_device, originals.device, **options)
-    )
+    model, _ = originals.copy(dynamic, "a node that copies the model")
+    return over_views(kind(model, load_device, originals.device, **options))
 
 
 class WeightliftPatcher(PatcherMixin):
@@ -108,11 +108,16 @@ class WeightliftPatcher(PatcherMixin):
         self.weightlift_loading = False
         sidecars.merge_under_foreign_code(self)
         extra_memory += paging.before_load(self, extra_memory)
-        return super().partially_load(device_to, extra_memory, *arguments, **options)
+        try:
+            return super().partially_load(device_to, extra_memory, *arguments, **options)
+        except BaseException:  # the host has injected all the same, and will not know to eject before another clone
+            self.eject_model()
+            raise
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, *arguments: Any, **options: Any) -> int:
         freed = paging.pager(self).evict(memory_to_free)
-        return freed + super().partially_unload(device_to, memory_to_free - freed, *arguments, **options)
+        rest = memory_to_free - freed
+        return freed + (0 if freed and rest <= 0 else super().partially_unload(device_to, rest, *arguments, **options))
 
     def partially_unload_ram(self, nbytes: float, *arguments: Any, **options: Any) -> int:
         freed = super().partially_unload_ram(nbytes, *arguments, **options)
@@ -178,10 +183,13 @@ def _without_sidecars(patcher: Patcher) -> Patcher:
     sidecars.check_constant(patcher)
     weights_only = patcher.clone()  # other packs' patches are not saved, so they need not be carried over
     weights_only.object_patches, weights_only.wrappers, weights_only.callbacks = {}, {}, {}
-    weights_only.model_options, weights_only.injections = {"transformer_options": {}}, {}
+    weights_only.model_options = {"transformer_options": {}}
     clone = independent_clone(weights_only, "saving", dynamic=False)
     sidecars.merge(clone, list(sidecars.patches_of(clone)))
     # The host's lazy saving fails on weights that are stored as integers.
     if any(plain_tensors(weight)[0].dtype == torch.int8 for weight in clone.model.parameters()):
         clone.patch_model(torch.device("cpu"))
+    for key in clone.patches.keys() - clone.backup.keys():  # and it patches only what it casts
+        if not is_cast_at_use(*layers.owner(clone, key)):
+            clone.patch_weight_to_device(key)
     return clone

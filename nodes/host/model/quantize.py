@@ -61,10 +61,8 @@ def quantize_clip(clip: Any, policy: Policy, storage: str) -> tuple[Any, Quantiz
     if not policy.layers.include and len(larger) < len(component.linear or ()):
         beside = replace(component, linear=frozenset(larger))
         if beside.layers_to_quantize(policy.layers):
-            component, notes = (
-                beside,
-                ["CLIP-L and CLIP-G are small, and stay as they are unless include_keys has them"],
-            )
+            component = beside
+            notes.append("CLIP-L and CLIP-G are small, and stay as they are unless include_keys has them")
     if policy.fast_matmul:
         notes.append("fast_matmul gives no speed-up: ComfyUI computes every text encoder in full precision")
     # As stock's loader builds a quantized encoder.

@@ -23,9 +23,8 @@ def refuse_control_loras(patcher: Patcher) -> None:
 
 def _quantized(patcher: Patcher) -> dict[str, Any]:
     """The quantized weights, by the paths of their layers."""
-    weights = (
-        (path, layer._parameters.get(DATA)) for path, layer in patcher.model.named_modules(remove_duplicate=False)
-    )
+    layers = patcher.model.named_modules(remove_duplicate=False)
+    weights = ((path, layer._parameters.get(DATA)) for path, layer in layers)
     return {path: weight for path, weight in weights if hasattr(weight, "__tensor_flatten__")}
 
 

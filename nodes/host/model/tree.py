@@ -67,9 +67,7 @@ class Originals:
         modules: dict[int, nn.Module] = {}
         model = self._module(self.model, "", dynamic, modules, {})
         _point_tree_at(model, modules)
-        vars(model).update(
-            device=self.device, **({"current_patcher": None} if "current_patcher" in vars(model) else {})
-        )
+        vars(model).update(device=self.device, current_patcher=None)
         layers = {key: new for key, new in modules.items() if next(new.parameters(), None) is not None}
         # The host's own closures read only settings from their modules.
         attributes = {
@@ -111,9 +109,8 @@ class Originals:
         if not dynamic and hasattr(self.model, "dynamic_vbars"):
             dtypes.leave_dynamic_vram(new)
         for name, child in new._modules.items():
-            new._modules[name] = (
-                child if child is None else self._module(child, f"{prefix}{name}.", dynamic, made, tensors)
-            )
+            if child is not None:
+                new._modules[name] = self._module(child, f"{prefix}{name}.", dynamic, made, tensors)
         return new
 
 

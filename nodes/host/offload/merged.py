@@ -30,19 +30,11 @@ class MergedWeights:
         self._made_for: object = None
         self._weights: dict[str, torch.Tensor] = {}
 
-    def of(
-        self,
-        patcher: Patcher,
-        keys: list[str],
-        device: torch.device,
-        storage: str,
-        progress: Progress | None,
-        evict: bool,
-    ) -> dict[str, torch.Tensor]:
+    def of(self, patcher: Patcher, keys: list[str], *how: Any) -> dict[str, torch.Tensor]:
+        """`how` is the rest of `merge`'s arguments."""
         if self._made_for != (patcher.patches_uuid, keys):
             self._made_for, self._weights = None, {}  # the old ones go before the new ones come
-            self._weights = merge(patcher, keys, device, storage, progress, evict).tensors
-            self._made_for = patcher.patches_uuid, keys
+            self._weights, self._made_for = merge(patcher, keys, *how).tensors, (patcher.patches_uuid, keys)
         return self._weights
 
 
@@ -55,19 +47,21 @@ def merge(
     evict: bool = True,
 ) -> Stored:
     """On a GPU, the executor merges full-precision weights. Others take the host's arithmetic, as resident ones do."""
-    tensors, pending, held = {}, {}, {}
+    tensors, pending, held, cache = {}, {}, {}, session.cache(patcher.is_dynamic())
+    dtype_of = dtypes.declared_dtype if patcher.is_dynamic() else dtypes.held_dtype
     for key in keys if device.type == "cuda" else ():
-        module, name = layers.owner(patcher, key)
-        weight, dtype = (
-            getattr(module, name),
-            (dtypes.declared_dtype if patcher.is_dynamic() else dtypes.held_dtype)(module, name),
-        )
+        weight, dtype = getattr(*layers.owner(patcher, key)), dtype_of(*layers.owner(patcher, key))
         if type(weight) is torch.nn.Parameter and is_wide_float(dtype):
             tensors[key], held[key] = lazy.wrap(weight, "This model"), dtype
             pending[key] = from_host(key, patcher.patches[key], tuple(weight.shape))
     made = plan(Component("This model", tensors), pending, Policy(dtypes=held))
-    _, ours = store_plan(made, storage, session.cache(patcher.is_dynamic()), session.executor(evict), progress)
-    by_host = _by_host(patcher, [key for key in keys if key not in tensors], device, storage, progress)
+    _, ours = store_plan(made, storage, cache, session.executor(evict), progress)
+    base = {key: comfy.utils.get_attr(patcher.model, key) for key in keys if key not in tensors}
+
+    def key_parts() -> object:
+        return device.type, [(key, plain_tensors(base[key]), identity(patcher.patches[key])) for key in base]
+
+    by_host = store_changed(base, partial(_patched, patcher, device), key_parts, storage, cache, progress)
     weights = {key: as_parameter(tensor) for key, tensor in ours.tensors.items()} | by_host.tensors
     return replace(ours if len(tensors) > len(keys) / 2 else by_host, tensors=weights)
 
@@ -79,15 +73,3 @@ def _patched(patcher: Patcher, device: torch.device, key: str) -> Any:
             return ModelPatcher.patch_weight_to_device(patcher, key, device_to=device, return_weight=True)
     finally:
         patcher.patches[key] = pending
-
-
-def _by_host(
-    patcher: Patcher, keys: list[str], device: torch.device, storage: str, progress: Progress | None
-) -> Stored:
-    base = {key: comfy.utils.get_attr(patcher.model, key) for key in keys}
-
-    def key_parts() -> object:
-        return device.type, [(key, plain_tensors(base[key]), identity(patcher.patches[key])) for key in keys]
-
-    cache = session.cache(patcher.is_dynamic())
-    return store_changed(base, partial(_patched, patcher, device), key_parts, storage, cache, progress)
