@@ -1,9 +1,10 @@
 """A LoRA reaches the latent, and no other model."""
 
 import pytest
+import samples
 import torch
 
-from support import answers, gpu, host, kitchen, quantized
+from support import answers, encoders, gpu, host, kitchen, quantized
 from support.matrix import cases
 
 
@@ -77,3 +78,17 @@ def test_sidecars_are_saved_from_the_hosts_plain_clone(models):
     expected = answers.merged(exact, (lora[1], 1.0))
     assert answers.surviving_share(found[name], exact[name], expected[name]) == pytest.approx(1, abs=0.05)
     assert answers.error(found["blocks.0.modulation"], exact["blocks.0.modulation"] + 1) < 0.01
+
+
+def test_a_text_encoders_sidecars_have_their_effect_and_leave_with_it():
+    path = host.folder("text_encoders") / encoders.small_qwen_file()
+    clip, module = host.call("OptimizeTextEncoder", encoders.small_qwen(path))[0], "model.layers.0.mlp.down_proj"
+    lora = samples.random_lora({f"{module}.weight": (1024, 512)}, [module], 4, 0, None, 0.6)
+    stem = "text_encoders.qwen3_06b.transformer"
+    name = host.put("loras", "clip.safetensors", {key.replace("diffusion_model", stem): t for key, t in lora.items()})
+    model, exact = host.load(gpu.model_file()), encoders.small_qwen(path)
+    patched, plain = host.call("ApplyLoraStack", model, clip, host.rows((name, 1.0)))[1], encoders.encoded(clip)
+    with host.as_node():
+        theirs = host.nodes.LoraLoader().load_lora(None, exact, name, 0.0, 1.0)[1]
+    assert gpu.effect_error(encoders.encoded(patched), plain, encoders.encoded(theirs), encoders.encoded(exact)) < 0.2
+    assert torch.equal(encoders.encoded(clip), plain)

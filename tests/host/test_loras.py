@@ -1,3 +1,4 @@
+import functools
 import math
 import re
 
@@ -236,3 +237,19 @@ def test_published_sdxl_loras_leave_no_module_unmatched(models, layout):
     patched, _, report, _ = host.call("ApplyLoraStack", model, loras=host.rows(("published.safetensors", 1.0)))
     assert "not in this model" not in report
     assert patched.patches.keys() == expected - {None}
+
+
+def test_sidecars_on_a_fused_layer_take_loras_for_all_of_it_and_for_its_parts():
+    weights = served.sample_files("flux")[0]
+    fused, parts = "double_blocks.0.img_attn.qkv", [f"transformer_blocks.0.attn.to_{part}" for part in "qv"]
+    shapes = {f"{fused}.weight": (384, 128)} | {f"{part}.weight": (128, 128) for part in parts}
+    rows, plain = [], host.sample(host.stock(weights))
+    for seed, modules in enumerate(([fused], [fused], parts, parts[:1])):
+        lora = samples.random_lora(shapes, modules, 4, seed, None, 0.5)
+        prefix = "diffusion_model." if modules == [fused] else "transformer."
+        lora = {key.replace("diffusion_model.", prefix): tensor for key, tensor in lora.items()}
+        rows.append((host.put("loras", f"{seed}.safetensors", lora), (1.0, -1.5, 0.7, 2.0)[seed]))
+    stock = functools.reduce(lambda model, row: host.stock_lora(model, *row), rows, host.stock(weights))
+    ours = host.stack(host.stock(weights), *rows, mode="runtime")
+    for route in (ours, host.offload(ours, 0)):
+        assert answers.error(host.sample(route) - plain, host.sample(stock) - plain) < 1e-3
