@@ -5,6 +5,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.common import WeightliftError
+
 CATEGORY = "loaders/weightlift"
 CALIBRATION = io.Custom("WEIGHTLIFT_CALIBRATION")
 
@@ -13,6 +15,8 @@ def schema(
     node_id: str, display_name: str, outputs: Sequence[io.Output] = (), later: Sequence[io.Output] = (), **rest: Any
 ) -> io.Schema:
     """A schema with the report between `outputs` and `later`. A cached run shows it again."""
+    if not hasattr(io.Schema, "has_intermediate_output"):
+        raise WeightliftError("Weightlift needs ComfyUI 0.30.0 or later, and this one is older. Update ComfyUI.")
     report = io.String.Output(display_name="report", tooltip="What was done, as text.")
     return io.Schema(
         node_id=node_id,

@@ -32,6 +32,12 @@ def pointed_at(value: Any, new: Mapping[int, nn.Module], opaque: tuple[type, ...
         return value
 
 
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Those of a module's attributes that could lead to another. Most are numbers, or empty tables of hooks."""
+    found = ((name, value) for name, value in vars(module).items() if gc.is_tracked(value))
+    return {name: value for name, value in found if not isinstance(value, (dict, set, list)) or value}
+
+
 def _search(
     value: Any, wanted: Collection[int], ends: Collection[int], end_types: tuple[type, ...]
 ) -> tuple[dict[int, Any], set[int]]:

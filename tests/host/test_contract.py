@@ -128,6 +128,12 @@ def test_each_node_checks_before_it_does_anything(monkeypatch, node):
         host.call(node, *[None] * len(needed))
 
 
+def test_a_host_too_old_to_define_the_nodes_is_told_so(monkeypatch):
+    monkeypatch.delattr(host.extension.io.Schema, "has_intermediate_output")
+    with answers.refused("needs ComfyUI 0.30.0", "Update ComfyUI"):
+        host.extension.Fp8Optimize.define_schema()
+
+
 def test_every_node_that_may_use_the_cache_runs_again_when_a_cache_file_is_lost(models, cache_dir):
     nodes = [getattr(host.extension, name) for name in NODES if re.match("Load(?!Calib)|Fp8|Block", name)]
     model = host.load(host.put("diffusion_models", "wan.safetensors", served.sample_files("wan")[0]))

@@ -73,7 +73,7 @@ class Originals:
         attributes = {
             f"{path}.{name}": value
             for path, module in model.named_modules()
-            for name, value in vars(module).items()
+            for name, value in references.attributes(module).items()
             if not (isinstance(value, FunctionType) and value.__module__.startswith("comfy."))
         }
         _refuse_holders(attributes, layers, model, _OPAQUE, node)
@@ -146,7 +146,7 @@ def _point_tree_at(model: nn.Module, new: Mapping[int, nn.Module]) -> None:
     for old in [own for module in modules for own in (module, *vars(module).values()) if type(own) is kind]:
         group = rebuilt[id(old)] = kind(tuple(new.get(id(layer), layer) for layer in vars(old)["linears"]))
         vars(group).update({name: flag for name, flag in vars(old).items() if name.startswith("comfy_")})
-    states = references.pointed_at([vars(module) for module in modules], rebuilt, _OPAQUE, set(map(id, modules)))
+    states = references.pointed_at(list(map(references.attributes, modules)), rebuilt, _OPAQUE, set(map(id, modules)))
     for module, state in zip(modules, states, strict=True):
         vars(module).update(state)
 
