@@ -62,7 +62,9 @@ class Delayed(Transfer):
         )
 
     def later(self, queue, work):
-        delay = self.random.random() * 0.004
+        # The queue that is not waited for lags far behind, so that a busy machine cannot hide the race.
+        lags = queue is {"filled": self.copies, "consumed": self.compute}.get(self.skip)
+        delay = self.random.random() * 0.004 + 0.03 * lags
         return queue.submit(lambda: time.sleep(delay) or work())
 
     def fill(self, slot, block_buffer, consumed):
