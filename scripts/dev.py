@@ -28,7 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--port", type=int, default=0, help="default: any free port")
     test = commands.add_parser("test", help="run ruff, mypy and pytest; further arguments go to pytest")
     test.add_argument("--quick", action="store_true", help="test the core alone, in about two minutes")
-    test.add_argument("--full", action="store_true", help="run every combination of cases, in twice the time")
+    test.add_argument("--full", action="store_true", help="also run the cases that only repeat others")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py", add_help=False)
     commands.add_parser("gpu", help="run the GPU tests and the GPU benchmark on this machine's NVIDIA card")
     return parser
