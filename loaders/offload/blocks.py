@@ -24,16 +24,18 @@ def find_blocks(module: nn.Module) -> dict[str, nn.Module]:
     """
     paths = dict(module.named_modules())
     lists = {path for path, inner in paths.items() if isinstance(inner, nn.ModuleList if path else _CONTAINERS)}
-
-    def callable_parts(path: str, inner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        if isinstance(inner, _CONTAINERS):
-            for name, child in inner.named_children():
-                yield from callable_parts(f"{path}.{name}", child)
-        elif paths.get(path) is inner and next(places(inner), None):  # a shared one counts under its first name
-            yield path, inner
-
     blocks = (path for path in paths if block_of(f"{path}.", lists) == path)
-    return dict(part for path in blocks for part in callable_parts(path, paths[path]))
+    parts = (part for path in blocks for part in _members(path, paths[path]))
+    # A shared one counts under its first name.
+    return {path: inner for path, inner in parts if paths.get(path) is inner and next(places(inner), None)}
+
+
+def _members(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, _CONTAINERS):
+        for name, child in module.named_children():
+            yield from _members(f"{path}.{name}", child)
+    else:
+        yield path, module
 
 
 def places(module: nn.Module) -> Iterator[Place]:

@@ -82,7 +82,11 @@ class Ring:
         slot.busy = True
         self._prefetch(len(self._slots) - 1)
         assert slot.filled is not None
-        self._transfer.wait(slot.filled.result())
+        try:
+            self._transfer.wait(slot.filled.result())
+        except BaseException:
+            slot.filled = None  # its traceback holds this slot, and that cycle would keep the model's files mapped
+            raise
         # A backward pass through a weight that has since been replaced must fail, not give wrong gradients.
         torch.autograd.graph.increment_version(slot.buffer)
         return slot
