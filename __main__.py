@@ -9,7 +9,17 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import TYPE_CHECKING
+
+if not __package__:  # as `python FOLDER`, for a Python that has not installed the pack
+    _package = spec_from_file_location("weightlift", os.path.join(os.path.dirname(__file__), "__init__.py"))
+    assert _package is not None
+    assert _package.loader is not None
+    sys.modules["weightlift"] = module_from_spec(_package)
+    _package.loader.exec_module(sys.modules["weightlift"])
+    sys.exit(import_module("weightlift.__main__").main())
 
 from . import __version__
 from .loaders.common.errors import WeightliftError

@@ -13,6 +13,7 @@ from ..loaders.checkpoint.index import stays_inside
 from ..loaders.checkpoint.listing import Stamps
 from ..loaders.checkpoint.stamps import sample_of, stamp
 from ..loaders.checkpoint.temporaries import recover
+from ..loaders.checkpoint.windows import check_name, long_path
 from ..loaders.checkpoint.writer import writing
 from ..loaders.common import WeightliftError, text
 from .host import session
@@ -53,7 +54,7 @@ def resolve(name: object, kinds: Sequence[str]) -> Path:
         places += [(root.path, relative.removeprefix(lead)) for lead in leads]
     if not all(stays_inside(part) for _, part in places):  # joining an absolute part would drop the root
         raise WeightliftError(f"'{text.printable(name)}' points outside the model folders. Put it in {_where(kinds)}.")
-    candidates = [root / part for root, part in places]
+    candidates = [long_path(root / part) for root, part in places]
     found = next((path for path in candidates if os.path.lexists(path)), None)
     if found is None:
         raise WeightliftError(
@@ -100,17 +101,18 @@ def output_stem(prefix: str, kinds: Sequence[str]) -> Path:
         raise WeightliftError(
             f"'{text.printable(prefix)}' points outside the output folder. Use one such as diffusion_models/baked."
         )
+    check_name(Path(f"{prefix}_"), f"'{prefix}'", "Choose another filename_prefix.")
     with writing(Path("output", text.printable(prefix))):
         folder, name, counter = session.numbered_output(prefix)
         # Each set gets a new folder, so no later one would meet what a killed save left in its own.
-        for earlier in Path(folder).glob(f"{glob.escape(name)}_*_"):
+        for earlier in long_path(Path(folder)).glob(f"{glob.escape(name)}_*_"):
             if earlier.is_dir():
                 recover(earlier)
     roots, own = [root.path.absolute() for root in _roots(kinds)], Path(folder).absolute()
     # Earlier saves may have been moved there, with their subfolder or without.
     subfolders = [Path(), *(own.relative_to(root) for root in roots if own.is_relative_to(root))]
     stems = (f"{name}_{number:05}_" for number in count(counter))
-    places = [root / subfolder for root in roots for subfolder in subfolders]
+    places = [long_path(root / subfolder, len(name)) for root in roots for subfolder in subfolders]
     free = (s for s in stems if not any(os.path.lexists(p / f"{s}{e}") for p in places for e in ("", ".safetensors")))
     return Path(folder, next(free))
 
@@ -153,14 +155,18 @@ def _listed(kinds: Sequence[str], components: tuple[str, ...]) -> list[str]:
 
 def _entries(kinds: Sequence[str], components: tuple[str, ...], visited: Stamps) -> list[str]:
     """One entry for each set. Where an earlier folder has the same name, the entry starts with its own folder's."""
-    entries: dict[str, Path] = {}
+    entries, firsts = set[str](), dict[str, Path]()
     for kind, root, title in _roots(kinds):
         for name in list_sets(root, components, visited):
             wanted = kind != "diffusers" or components is LISTED_MODELS or Path(name).parent.name in components
-            first = entries.setdefault(name, root) if wanted else root
-            if first != root and (first / name).resolve() != (root / name).resolve():
-                entries[f"{title}/{name}"] = root
-    return sorted(entries, key=lambda name: text.natural(name.lower())) or [f"{_PLACEHOLDER}models/{kinds[0]})"]
+            if not wanted:
+                continue
+            first = firsts.setdefault(os.path.normcase(name), root)  # on Windows, `resolve` finds either spelling there
+            if first == root:
+                entries.add(name)
+            elif (first / name).resolve() != (root / name).resolve():
+                entries.add(f"{title}/{name}")
+    return sorted(entries, key=lambda name: (text.natural(name.lower()), name)) or [f"{_PLACEHOLDER}models/{kinds[0]})"]
 
 
 def _where(kinds: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..loaders.checkpoint.windows import long_path
 from ..loaders.common import WeightliftError
 from . import folders
 from .host import contract
@@ -92,6 +93,6 @@ class SaveCheckpoint(io.ComfyNode):
             prefix = re.sub(r"^diffusion_models(?=[/\\])", "clip", filename_prefix)
             lines += save_clip(clip, lambda encoder: destination(f"{prefix}_{encoder}", folders.ENCODERS))
             lines += [folders.whereabouts(path, folders.ENCODERS) for path in paths[model is not None :]]
-        files = (file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))
+        files = (file for path in map(long_path, paths) for file in (path.iterdir() if path.is_dir() else [path]))
         _WRITTEN.note(cls, files)
         return report.output(lines=lines)

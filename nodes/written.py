@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..loaders.checkpoint.windows import long_path
+
 
 class Written:
     """What each node, by its id, wrote when it last ran."""
@@ -19,7 +21,7 @@ class Written:
     def losses(self, node: Any) -> int:
         """For a fingerprint: it changes once when one of those files is gone."""
         key = getattr(node.hidden, "unique_id", None)
-        if not all(path.exists() for path in self._paths.get(key, ())):
+        if not all(long_path(path).exists() for path in self._paths.get(key, ())):
             del self._paths[key]
             self._losses[key] += 1
         return self._losses[key]

@@ -1,6 +1,7 @@
 """A real ComfyUI on loopback with the pack installed, and a client for its queue."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -14,13 +15,18 @@ from typing import Any
 
 from environment import ROOT
 
-_START_SECONDS = 300
-_PACK = ("__init__.py", "pyproject.toml", "loaders", "nodes", "web", "example_workflows")
+_PATIENCE_SECONDS = 300
+_DEAD_WORKER = re.compile(rb"Exception in thread .*prompt_worker")
+_PACK = ("__init__.py", "__main__.py", "pyproject.toml", "loaders", "nodes", "web", "example_workflows")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class JobError(Exception):
     """A job was rejected, failed or was interrupted."""
+
+
+class ServerError(Exception):
+    """ComfyUI did not start, or has died."""
 
 
 def install_pack(base: Path, name: str = "weightlift") -> None:
@@ -65,10 +71,14 @@ class Server:
 
     def call(self, route: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        with _DIRECT.open(
-            urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
-        ) as reply:
-            return json.loads(reply.read() or "null")
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        try:
+            with _DIRECT.open(request, timeout=_PATIENCE_SECONDS) as reply:
+                return json.loads(reply.read() or "null")
+        except urllib.error.HTTPError:
+            raise
+        except OSError as error:
+            raise self._failure(f"ComfyUI does not answer ({error})") from None
 
     def submit(self, graph: Mapping[str, Any]) -> str:
         try:
@@ -83,6 +93,8 @@ class Server:
     def result(self, job: str) -> dict[str, Any]:
         """The job's entry in the history, once it has succeeded."""
         while job not in (history := self.call(f"/history/{job}")):
+            if _DEAD_WORKER.search(self.log.read_bytes()):  # the server goes on answering, and runs nothing
+                raise self._failure("ComfyUI's thread that runs the jobs has died")
             time.sleep(0.02)
         for kind, detail in history[job]["status"]["messages"]:
             if kind in ("execution_error", "execution_interrupted"):
@@ -96,12 +108,15 @@ class Server:
         return self.result(self.submit(graph))
 
     def _wait_until_up(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 self.call("/system_stats")
-            except OSError:
+            except ServerError:
                 time.sleep(0.2)
             else:
                 return
-        raise RuntimeError(f"ComfyUI did not start. Its log ends:\n{self.log.read_text(errors='replace')[-3000:]}")
+        raise self._failure("ComfyUI did not start")
+
+    def _failure(self, cause: str) -> ServerError:
+        return ServerError(f"{cause}. Its log ends:\n{self.log.read_text(errors='replace')[-3000:]}")

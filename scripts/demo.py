@@ -13,7 +13,7 @@ from pathlib import Path
 import graphs
 import samples
 import torch
-from comfy_server import JobError, Server, install_pack
+from comfy_server import JobError, Server, ServerError, install_pack
 from environment import ROOT, comfyui_dir, import_pack
 from safetensors.torch import load_file, save_file
 
@@ -91,9 +91,12 @@ def run(arguments: argparse.Namespace, base: Path) -> int:
 def main() -> int:
     from dev import build_parser
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names in any script, redirected
     with tempfile.TemporaryDirectory(prefix="weightlift-demo-", ignore_cleanup_errors=True) as base:
         try:
             return run(build_parser().parse_args(["demo", *sys.argv[1:]]), Path(base))
+        except ServerError as error:
+            sys.exit(str(error))
         except KeyboardInterrupt:
             return 0
 

@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from environment import HOME, PYTHON, ROOT, prepare, prepare_later_editor, prepare_oldest_hub
+import wine
+from environment import HOME, PYTHON, ROOT, install_from_debian, prepare, prepare_later_editor, prepare_oldest_hub
 
 _PEERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0", "convert_to_quant==1.3.4", "gguf==0.17.1")
 _LANES = (("tests/core", "tests/server"), ("tests/host",), ("tests", "--ignore-glob=tests/*/*"))
+_UNDER_WINE = ("tests/core", "tests/server")
 _SOURCE = ("__init__.py", "__main__.py", "loaders", "nodes")
 
 
@@ -31,6 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     test.add_argument("--full", action="store_true", help="also run the cases that only repeat others")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py", add_help=False)
     commands.add_parser("gpu", help="run the GPU tests and the GPU benchmark on this machine's NVIDIA card")
+    commands.add_parser("windows", help="run the demo and the tests under Wine; or, there, the command that follows")
     return parser
 
 
@@ -86,11 +89,19 @@ def type_check() -> int:
 
 def install_browser() -> None:
     """Debian's chromium, where this may install it. Without one, the browser test is skipped."""
-    found = os.environ.get("WEIGHTLIFT_BROWSER") or shutil.which("chromium")
-    if not found and shutil.which("apt-get") and hasattr(os, "geteuid") and os.geteuid() == 0:
-        print("Installing the system package chromium with apt-get, for the browser tests.", flush=True)
-        for command in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
-            subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=False)
+    if not (os.environ.get("WEIGHTLIFT_BROWSER") or shutil.which("chromium")):
+        install_from_debian(["chromium"], "the browser tests")
+
+
+def test_under_wine(arguments: list[str]) -> int:
+    """This script's own `test` and `demo`, run by Windows Python, which sets up an environment of its own."""
+    wine.prepare()
+    try:
+        if arguments:
+            return wine.python("scripts/dev.py", *arguments)
+        return wine.python("scripts/dev.py", "demo") or wine.python("scripts/dev.py", "test", *_UNDER_WINE)
+    finally:
+        wine.stop()
 
 
 def main() -> int:
@@ -99,6 +110,8 @@ def main() -> int:
         build_parser().parse_args()
         prepare()
         return python(ROOT / "scripts" / "demo.py", *sys.argv[2:], cwd=None)
+    if arguments.command == "windows":
+        return test_under_wine(rest)
     if arguments.command == "gpu":
         prepare()
         return python(ROOT / "scripts" / "gpu_check.py", *rest, cwd=None)

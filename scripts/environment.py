@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,16 @@ def prepare_oldest_hub() -> None:
     if not (oldest_hub_dir() / "hf_transfer").is_dir():
         packages = f"huggingface_hub=={OLDEST_HUB}", "hf_transfer==0.1.9"
         _pip("install", "--no-deps", "--upgrade", "--target", str(oldest_hub_dir()), *packages)
+
+
+def install_from_debian(packages: Sequence[str], purpose: str) -> bool:
+    """Install system packages, where this may. Returns whether it did."""
+    if not (shutil.which("apt-get") and hasattr(os, "geteuid") and os.geteuid() == 0):
+        return False
+    print(f"Installing {' and '.join(packages)} with apt-get, for {purpose}.", flush=True)
+    subprocess.run(["apt-get", "-qq", "update"], stdout=subprocess.DEVNULL, check=False)
+    command = ["apt-get", "-qq", "install", "--yes", "--no-install-recommends", *packages]
+    return subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode == 0
 
 
 def _pip(*arguments: str) -> None:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from comfy_server import install_pack
 from environment import ROOT, import_pack
 from hypothesis import HealthCheck, settings
 
@@ -38,8 +39,8 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def child_env(tmp_path_factory):
     """The environment for a child process that imports weightlift and the tests' support."""
-    folder = tmp_path_factory.mktemp("path")
-    (folder / "weightlift").symlink_to(ROOT, target_is_directory=True)
+    install_pack(base := tmp_path_factory.mktemp("path"))
+    folder = base / "custom_nodes"
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT / "tests", ROOT / "scripts")))}
 
 

@@ -123,6 +123,7 @@ class Calibration:
             for name, tensor in tensors.items():
                 lazy.check(tensor)
                 output.write(name, tensor)
+            output.finish()
             output.commit(overwrite)
         except BaseException:
             output.discard()

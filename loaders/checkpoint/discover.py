@@ -11,6 +11,7 @@ from ..families import FAMILIES
 from .grouping import Group
 from .index import read_index
 from .listing import Listing, Stamps, listing_of
+from .windows import long_path
 
 PIPELINE_FILES = ("model_index.json", "modular_model_index.json")
 SCHEDULER_JSON = "scheduler/scheduler_config.json"
@@ -84,7 +85,8 @@ class ShardSet:
         """A file or folder of the pipeline whose diffusion model this is, with or without the pipeline's index."""
         folder = self.folder.absolute()
         # ComfyUI's own models/unet is no part of a pipeline.
-        inside = folder.name.startswith("transformer") or (self.pipeline and folder.name in DENOISERS)
+        own = folder.name.lower()  # as it was typed, which on Windows need not be as it is spelled
+        inside = own.startswith("transformer") or (self.pipeline and own in DENOISERS)
         return folder.parent / name if inside and (folder.parent / name).exists() else None
 
     @property
@@ -121,11 +123,11 @@ class ShardSet:
 
 def find_set(path: Path, variant: str = "", strict: bool = True) -> ShardSet:
     """The set that a weight file, an index or a folder stands for, whole or not."""
-    if os.path.isdir(path):
+    if os.path.isdir(path := long_path(path)):
         return _from_folder(path, variant, strict)
     if not os.path.lexists(path):
         raise WeightliftError(f"{text.printable(path)} does not exist. Check the path.")
-    if path.name in PIPELINE_FILES:
+    if path.name.lower() in PIPELINE_FILES:
         return _from_folder(path.parent, variant, strict)
     listing = _listing(path.parent)
     named = listing.by_file.get(path.name.lower(), [])
@@ -142,7 +144,7 @@ def list_sets(root: Path, components: tuple[str, ...] = LISTED_MODELS, visited: 
 
     The folders that it looks into are added to `visited`.
     """
-    seen, waiting = set[tuple[int, int]](), [(root, "")]
+    seen, waiting = set[tuple[int, int]](), [(long_path(root), "")]
     while waiting:
         folder, prefix = waiting.pop()
         if visited is not None:
@@ -156,7 +158,7 @@ def list_sets(root: Path, components: tuple[str, ...] = LISTED_MODELS, visited: 
         seen.add((status.st_dev, status.st_ino))
         is_plain = listing.names.isdisjoint(PIPELINE_FILES)
         wanted = (name for name in reversed(listing.subfolders) if is_plain or name in components)
-        waiting += [(folder / name, f"{prefix}{name}/") for name in wanted if not name.startswith(".")]
+        waiting += [(long_path(folder / name), f"{prefix}{name}/") for name in wanted if not name.startswith(".")]
         for group in listing.groups:
             if present := [name for name in group.files if name in listing.names]:
                 yield prefix + present[0]

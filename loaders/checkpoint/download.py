@@ -22,12 +22,14 @@ from . import safe_json
 from .grouping import is_weights
 from .header import read_header
 from .hub_errors import TIMEOUT_SECONDS, is_hub_error, patiently
+from .windows import long_path
 from .writer import check_space, writing
 
 _LARGEST_REQUEST = 10 * 10**9  # the Hub's servers send at most 50 GB in one answer
 _HASHED_BYTES = 1 << 22
 _CHUNK_BYTES = 1 << 20
 _SHA1_LENGTH = 40
+_SNAPSHOT_LENGTH = len("/snapshots/") + _SHA1_LENGTH
 _LOCK_POLL_SECONDS = 0.2
 _ELSEWHERE = "set HF_HOME to another disk"
 _TAG = re.compile(r"[\w-]{1,128}", re.ASCII)
@@ -37,7 +39,7 @@ Count = Callable[[int], None]
 
 
 def cache_folder(repo_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
+    return long_path(Path(constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--")), _SNAPSHOT_LENGTH)
 
 
 @dataclass(frozen=True)

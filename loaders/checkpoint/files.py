@@ -1,6 +1,5 @@
 """One weight file on disk: mapped, or read by offset, and never trusted to stay the same."""
 
-import logging
 import os
 import threading
 import weakref
@@ -9,9 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ..common import WeightliftError, memory, pages
+from ..common import WeightliftError, memory, pages, warn
 from . import handles
 from .stamps import Stamp, sample, sample_of, stamp
+from .windows import long_path
 
 _STEP_BYTES = 1 << 20
 _PROBES = 8
@@ -25,7 +25,7 @@ class WeightFile:
     """
 
     def __init__(self, path: Path, label: str, use_mmap: bool, replaceable: bool = False) -> None:
-        found = stamp(path)
+        found = stamp(path := long_path(path))
         if found is None or not path.is_file():
             raise WeightliftError(f"{label} is missing, or is a link to a file that is gone. Download it again.")
         self.path = path.absolute()
@@ -178,7 +178,7 @@ class WeightFile:
                         self._mappings[writable] = mapped
                     except (OSError, ValueError, OverflowError) as error:
                         how = "for writing" if writable else "for reading"
-                        logging.getLogger(__name__).warning("%s cannot be mapped %s (%s).", self.label, how, error)
+                        warn(f"{self.label} cannot be mapped {how} ({error}).")
                         self._mappable[writable] = False
             return mapped
 

@@ -27,6 +27,7 @@ from .discover import (
 from .grouping import SAFETENSORS, group_files, is_index, is_weights
 from .hub_errors import TIMEOUT_SECONDS, explain, is_hub_error, patiently, status_of
 from .index import Index, read_index, stays_inside
+from .windows import check_name
 
 if TYPE_CHECKING:
     from .download import HubFile
@@ -88,6 +89,9 @@ class _Repository:
     def __init__(self, repo_id: str, revision: str, files: "dict[str, HubFile]", progress: Progress | None) -> None:
         self.repo_id, self.revision, self.files = repo_id, revision, files
         self.commit = next((file.commit for file in files.values()), "")
+        self._spellings: dict[str, list[str]] = {}
+        for name in files:
+            self._spellings.setdefault(os.path.normcase(name), []).append(name)
         self._meter = Meter(progress, 1)
         self._progress = progress
 
@@ -130,12 +134,21 @@ class _Repository:
             scheduled = subfolder == "unet" and SCHEDULER_JSON in self.files
             wanted += [*(indexes if scheduled or companions else ()), *([SCHEDULER_JSON] if scheduled else ())]
         # The weights come last, so that a snapshot which has them all has the rest too.
-        described = [self.files[name].described(self._tick) for name in (*wanted, *sorted(files, key=is_weights))]
+        described = [self._described(name) for name in (*wanted, *sorted(files, key=is_weights))]
         self._meter = Meter(self._progress, sum(file.size or 0 for file in described))
         for file in described:
             self._download(file)
         self._point_branch_at(self.commit)
         return find_set(self.files[files[0]].path)
+
+    def _described(self, name: str) -> "HubFile":
+        remedy = "Download the set by hand, and rename it."
+        check_name(Path(name), f"{self.repo_id}: {name}", remedy)
+        if len(twins := self._spellings[os.path.normcase(name)]) > 1:
+            raise WeightliftError(
+                f"{self.repo_id} has {text.some(twins)}, which on Windows would be one file in the Hub cache. {remedy}"
+            )
+        return self.files[name].described(self._tick)
 
     def _point_branch_at(self, commit: str) -> None:
         """Only now, so that an update which is cancelled leaves the branch at its last whole snapshot."""
@@ -175,7 +188,7 @@ class _Repository:
     def _index(self, name: str) -> Index:
         from .download import download
 
-        return read_index(download(self.files[name].described(self._tick), lambda _: self._tick()))
+        return read_index(download(self._described(name), lambda _: self._tick()))
 
     def _download(self, file: "HubFile") -> None:
         from .download import download

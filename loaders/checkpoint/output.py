@@ -12,11 +12,12 @@ import torch
 
 from ..common import WeightliftError, text
 from ..families.blocks import block_of
+from . import windows
 from .grouping import REST_FILE, SAFETENSORS
 from .leftovers import claimed
 from .spec import Spec
 from .temporaries import CONFIG, DIFFUSERS_STEM, INDEX_ENDING, REPLACED, SET_FILE, STEM, recover, temporary
-from .writer import FileLayout, check_space, writing
+from .writer import FileLayout, Writer, check_space, writing
 
 _RENAMING = "00000000"  # the token that writers to one folder take in turn
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(KB|MB|GB)", re.I)
@@ -32,7 +33,7 @@ def parse_size(size: str | int) -> int:
 
 
 class Output:
-    """The files of one checkpoint. `begin`, `write` every tensor, then `commit`; or `discard`.
+    """The files of one checkpoint. `begin`, `write` every tensor in order, `finish`, then `commit`; or `discard`.
 
     `token` makes the temporary names, and is the same in all processes that write together. A set with a `config`
     gets that as its config.json, and the names that its library looks for.
@@ -50,7 +51,8 @@ class Output:
     ) -> None:
         if per_block and max_shard_size is not None:
             raise WeightliftError(f"{path}: a set is split by size or by block, not both. Choose one.")
-        self.path = path
+        windows.check_name(path, path)
+        self.path = path = windows.long_path(path)
         self.is_set = per_block or max_shard_size is not None
         self.folder = path if self.is_set else path.parent
         stem = DIFFUSERS_STEM if config and "_class_name" in config else STEM
@@ -67,6 +69,7 @@ class Output:
         self._token = token
         self._made: list[Path] = []
         self._claim = ExitStack()
+        self._writer = Writer(self.folder)
 
     @property
     def size(self) -> int:
@@ -87,8 +90,10 @@ class Output:
                 self.path.lstat()  # a name that is too long fails now, and not after all the work
             check_space(self.folder, self.size, "Free some space, or choose another folder.")
             self._claim.enter_context(claimed(self.folder, self._token))
-            for name in self._names:
+            for name in self._json:
                 self._temporary(name).touch()
+            for name, layout in self.layouts.items():
+                layout.begin(self._temporary(name))
 
     @property
     def _names(self) -> list[str]:
@@ -101,7 +106,12 @@ class Output:
     def write(self, name: str, tensor: torch.Tensor) -> None:
         file = self._file_of[name]
         with writing(self.path):
-            self.layouts[file].write(self._temporary(file), name, tensor)
+            self._writer.write(self.layouts[file], self._temporary(file), name, tensor)
+
+    def finish(self) -> None:
+        """In every process that has written."""
+        with writing(self.path):
+            self._writer.finish()
 
     def commit(self, overwrite: bool) -> None:
         """Rename last. The index goes first and the file for the rest last, so any part of a set reads as a part."""
@@ -118,10 +128,12 @@ class Output:
                 old = {path: temporary(self.folder, path.name, self._token, REPLACED) for path in existing}
                 _rename_all([*old.items(), *((self._temporary(name), self.folder / name) for name in self._names)])
             for aside in old.values():
-                aside.unlink()
+                with suppress(OSError):  # mapped just now, on Windows; the next writer here removes it
+                    aside.unlink()
         self._claim.close()
 
     def discard(self) -> None:
+        self._writer.close()
         for name in reversed(self._names):
             with suppress(OSError):
                 self._temporary(name).unlink()
@@ -136,7 +148,9 @@ class Output:
     def _existing(self) -> list[Path]:
         if not self.is_set:
             return [self.path] if os.path.lexists(self.path) else []
-        names = os.listdir(self.path) if self.path.is_dir() else []
+        # Where letter case does not count, a name in capitals answers to ours too.
+        listed = map(str.lower, os.listdir(self.path) if self.path.is_dir() else [])
+        names = [name for name in dict.fromkeys(listed) if os.path.lexists(self.path / name)]
         has_config = CONFIG in self._json or DIFFUSERS_STEM + INDEX_ENDING in names
         return [self.path / name for name in names if SET_FILE.fullmatch(name) or (has_config and name == CONFIG)]
 
@@ -158,6 +172,7 @@ class Output:
             raise WeightliftError(
                 f"{existing[0]} already exists. Choose another name, or pass --overwrite (overwrite=True in Python)."
             )
+        windows.check_replaceable(existing)
 
 
 def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:

@@ -1,13 +1,15 @@
-"""A safetensors writer that streams: the header is laid out first, and tensors arrive in any order."""
+"""A safetensors writer that streams: the header is laid out first, and each tensor is written as it arrives."""
 
 import errno
 import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import safetensors
 import torch
@@ -15,10 +17,12 @@ import torch
 from ..common import WeightliftError, text
 from .header import LENGTH_BYTES
 from .spec import DTYPE_CODES, Spec, as_buffer, values_per_element
+from .windows import SHARING_ERRORS
 
 _ALIGNMENT = 64
 _HEADROOM = 1 << 20
 _WORTH_FLUSHING = 1 << 20
+_MOST_HELD = 4 << 20
 _BAD_NAME_ON_WINDOWS = (123, 206)
 
 
@@ -44,21 +48,14 @@ class FileLayout:
         self.offsets = {name: len(self.header) + start for name, start in starts.items()}
         self.size = len(self.header) + position
 
-    def write(self, path: Path, name: str, tensor: torch.Tensor) -> None:
-        """Put one tensor in its place in an existing file. Several processes may do so at once."""
-        if Spec.of(tensor) != self.specs[name]:
-            raise WeightliftError(f"{name} came as {Spec.of(tensor)}, not {self.specs[name]}. Nothing was written.")
-        with path.open("r+b") as stream:
-            stream.seek(self.offsets[name])
-            stream.write(as_buffer(tensor.cpu()))
-            if tensor.nbytes >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
-                # This starts the disk's write now, beside the next weight's arithmetic, and not all at once in `seal`.
-                os.posix_fadvise(stream.fileno(), self.offsets[name], tensor.nbytes, os.POSIX_FADV_DONTNEED)
+    def begin(self, path: Path) -> None:
+        """Make the file, with all of its header but the length, without which it does not open."""
+        path.write_bytes(bytes(LENGTH_BYTES) + self.header[LENGTH_BYTES:])
 
     def seal(self, path: Path) -> None:
-        """Write the header, without which the file does not open; flush it, and have safetensors open it."""
+        """Write the header's length, flush the file, and have safetensors open it."""
         with path.open("r+b") as stream:
-            stream.write(self.header)
+            stream.write(self.header[:LENGTH_BYTES])
             stream.flush()
             os.fsync(stream.fileno())
         try:
@@ -70,6 +67,60 @@ class FileLayout:
                 f"{path.name} was not kept, because safetensors {safetensors.__version__} cannot open it "
                 f"({text.printable(error)}). Update safetensors, and check the disk."
             ) from None
+
+
+class Writer:
+    """Fills files that were begun. Several processes may fill the same ones.
+
+    Tensors that arrive in the order of their specs are written from front to back, and so once: NTFS fills the gap
+    before a write with zeros. Those that go last wait for `finish`, in memory or else in a nameless file in `folder`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._held = tempfile.SpooledTemporaryFile(_MOST_HELD, dir=folder)  # noqa: SIM115 - until `close`
+        self._waiting: list[tuple[Path, int, int, int]] = []
+        self._stream: BinaryIO | None = None
+
+    def write(self, layout: FileLayout, path: Path, name: str, tensor: torch.Tensor) -> None:
+        if Spec.of(tensor) != layout.specs[name]:
+            raise WeightliftError(f"{name} came as {Spec.of(tensor)}, not {layout.specs[name]}. Nothing was written.")
+        data, offset = as_buffer(tensor.cpu()), layout.offsets[name]
+        if len(data) % _ALIGNMENT:
+            self._waiting.append((path, offset, self._held.tell(), len(data)))
+            if self._held.tell() + len(data) > _MOST_HELD:
+                self._held.rollover()  # by itself, it would copy them into memory first
+            self._held.write(data)
+        else:
+            self._put(path, offset, data)
+
+    def finish(self) -> None:
+        for path, offset, start, nbytes in sorted(self._waiting):
+            self._held.seek(start)
+            for done in range(0, nbytes, _MOST_HELD):
+                self._put(path, offset + done, self._held.read(min(nbytes - done, _MOST_HELD)))
+        self._let_go()
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the files, whatever is left unwritten."""
+        for step in (self._let_go, self._held.close):
+            with suppress(OSError):
+                step()
+
+    def _put(self, path: Path, offset: int, data: memoryview | bytes) -> None:
+        if self._stream is None or self._stream.name != str(path):
+            self._let_go()
+            self._stream = path.open("r+b")
+        self._stream.seek(offset)
+        self._stream.write(data)
+        if len(data) >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
+            # This starts the disk's write now, beside the next weight's arithmetic, and not all at once in `seal`.
+            os.posix_fadvise(self._stream.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+
+    def _let_go(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()
 
 
 def free_space(folder: Path) -> int:
@@ -95,4 +146,6 @@ def writing(target: Path, elsewhere: str = "choose another folder") -> Iterator[
             remedy = f"Free some space, or {elsewhere}."
         elif error.errno == errno.ENAMETOOLONG or getattr(error, "winerror", None) in _BAD_NAME_ON_WINDOWS:
             remedy = "Choose a shorter or plainer name."
+        elif getattr(error, "winerror", None) in SHARING_ERRORS:
+            remedy = f"Close the program that has it open, or {elsewhere}."
         raise WeightliftError(f"{target} cannot be written ({error.strerror or error}). {remedy}") from None

@@ -3,12 +3,11 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,9 @@ from ..checkpoint.leftovers import claimed, taken_over
 from ..checkpoint.reading import read_file
 from ..checkpoint.spec import Spec, as_buffer
 from ..checkpoint.stamps import sample_of, stamp
-from ..checkpoint.writer import FileLayout, check_space, free_space, writing
-from ..common import WeightliftError, text
+from ..checkpoint.windows import long_path
+from ..checkpoint.writer import FileLayout, Writer, check_space, free_space, writing
+from ..common import WeightliftError, text, warn
 
 _VERSION = 7  # part of every key; raise it when the pass would give other bytes
 _DEFAULT_GB = 64.0
@@ -41,7 +41,8 @@ class Cache:
 
     def __init__(self, default_folder: Path | None = None, mmap: bool = True, view: View | None = None) -> None:
         home = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self.folder = Path(os.environ.get("WEIGHTLIFT_CACHE_DIR") or default_folder or Path(home, "weightlift"))
+        folder = os.environ.get("WEIGHTLIFT_CACHE_DIR") or default_folder or Path(home, "weightlift")
+        self.folder = long_path(Path(folder))
         self._mmap = mmap
         self.view: View = view or (lambda tensor: tensor.load())
         """Gives the views of its files, and of the other files that are loaded with them."""
@@ -100,10 +101,12 @@ class Cache:
             self._make_room(layout.size)
             stack.enter_context(claimed(self.folder, token))
             stack.callback(partial.unlink, missing_ok=True)
-            partial.touch()
+            writer = stack.enter_context(closing(Writer(self.folder)))
+            layout.begin(partial)
             for name, tensor in tensors:
-                layout.write(partial, name, tensor)
+                writer.write(layout, partial, name, tensor)
                 checksum += _checksum(name, tensor.cpu())
+            writer.finish()
             layout.seal(partial)
             try:
                 partial.replace(path)
@@ -151,12 +154,8 @@ class Cache:
         check_space(self.folder, needed, _REMEDY)
         if total + needed > self.limit:
             why = "its new file alone is larger" if needed > self.limit else "all that is left in it is in use"
-            logging.getLogger(__name__).warning(
-                "The cache in %s grows to %s, over its limit of %s, since %s.",
-                self.folder,
-                *map(text.size, (total + needed, self.limit)),
-                why,
-            )
+            size, limit = text.size(total + needed), text.size(self.limit)
+            warn(f"The cache in {self.folder} grows to {size}, over its limit of {limit}, since {why}.")
 
 
 def _signature(path: Path) -> list[object]:

@@ -82,6 +82,8 @@ def opened(
                 output.begin(destination.inputs, destination.overwrite)
         yield output
         with world.together():
+            output.finish()
+        with world.together():
             if world.rank == 0:
                 output.commit(destination.overwrite)
     except BaseException:

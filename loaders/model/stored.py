@@ -238,7 +238,7 @@ def expert_of(checkpoint: Checkpoint) -> str:
     """Which of Wan 2.2's two experts a model's names, header or pipeline say that it is, if any."""
     found, recipe = checkpoint.shard_set, recorded_recipe(checkpoint.metadata, checkpoint.label) or {}
     source = recipe.get("expert") or recipe.get("source")
-    if found and found.folder.name == "transformer" and found.beside("transformer_2"):
+    if found and found.folder.name.lower() == "transformer" and found.beside("transformer_2"):
         return HIGH_NOISE
     title = checkpoint.metadata.get("modelspec.title", "")
     return expert_named(checkpoint.label, str(source or ""), title, found.folder.name if found else "")

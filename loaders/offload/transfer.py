@@ -1,11 +1,10 @@
 """Moving a block into a slot: the only code that knows about CUDA streams."""
 
-import logging
 from typing import Any
 
 import torch
 
-from ..common import pinning
+from ..common import pinning, warn
 from .buffer import BlockBuffer
 
 Event = Any
@@ -52,7 +51,7 @@ class Transfer:
         pinned = self.pin(nbytes)
         if pinned is None and not self.pin_failed:
             self.pin_failed = True
-            logging.getLogger(__name__).warning(PIN_FAILED)
+            warn(PIN_FAILED)
         return pinned
 
     def fill(self, slot: torch.Tensor, block_buffer: BlockBuffer, consumed: Event) -> Event:

@@ -14,7 +14,7 @@ from support import answers, diffusers_models, files, toy
 from support.answers import assert_same, refused
 from weightlift import Checkpoint, Lora, Recipe, bake, load_into
 from weightlift.loaders.checkpoint import lazy
-from weightlift.loaders.checkpoint.writer import FileLayout
+from weightlift.loaders.checkpoint.writer import FileLayout, Writer
 
 WEIGHTS = toy.weights(torch.bfloat16) | {"steps": torch.tensor([3])}
 SPLITS = {"out.safetensors": {}, "by_size": {"max_shard_size": "10KB"}, "by_block": {"per_block": True}}
@@ -99,7 +99,7 @@ def test_a_full_disk_harms_nothing(tmp_path, recipe, monkeypatch, name, fault):
         return call
 
     if fault == "write":
-        monkeypatch.setattr(FileLayout, "write", failing(FileLayout.write, 20))
+        monkeypatch.setattr(Writer, "write", failing(Writer.write, 20))
     elif fault == "rename":
         monkeypatch.setattr(type(tmp_path), "replace", failing(type(tmp_path).replace, 14 if SPLITS[name] else 1))
     else:

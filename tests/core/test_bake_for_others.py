@@ -78,6 +78,7 @@ def test_a_folder_in_diffusers_layout_loads_there(tmp_path, name, source, split)
     }.items() <= theirs.config.items()
     assert tmp_path.name not in (tmp_path / "out" / "config.json").read_text()
     assert_same(Checkpoint(tmp_path / "out"), theirs.state_dict())
+    del ours  # it has the files mapped
 
     report = bake(
         Recipe(path, format="fp8_e4m3fn", layout="diffusers"), tmp_path / "out", overwrite=True, **split

@@ -40,6 +40,8 @@ def test_an_entry_is_reused_only_for_the_same_sources_and_recipe(recipe):
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "record"])
 def test_a_damaged_entry_is_rebuilt(recipe, cache_dir, damage):
+    if damage == "flipped" and os.name == "nt":
+        pytest.skip("on Windows, nothing shows a write that keeps a file's size and time")
     first, _ = loaded(recipe)
     (path,) = cache_dir.glob("*.weightlift-record" if damage == "record" else "*.weightlift")
     stat, data = path.stat(), path.read_bytes()

@@ -1,12 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import samples
+from comfy_server import install_pack
 from safetensors.torch import load_file
 
 from support import diffusers_models, docs, files
+from weightlift import __version__
 from weightlift.__main__ import build_parser, main, split_strength
 from weightlift.loaders.quant import CODECS
 
@@ -76,6 +79,20 @@ def test_an_incomplete_model_is_shown_and_fails(folder, child_env):
     )
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "incomplete: blocks.1.attn1.to_v.weight missing" in done.stdout
+
+
+def test_the_packs_folder_runs_as_the_command_with_output_in_a_code_page(folder):
+    """`-I` is as a portable ComfyUI's Python, which has neither the current folder nor PYTHONPATH on its path."""
+    install_pack(folder, name := "ComfyUI-Weightlift 模型")
+    (folder / "orbit.safetensors").rename("模型.safetensors")
+    command = [sys.executable, "-s", folder / "custom_nodes" / name, "bake", "wan", "--lora", "模型.safetensors:0.8"]
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run([*command, "-o", "out.safetensors"], env=env, capture_output=True, encoding="cp1252")
+    assert done.returncode == 0, done.stderr
+    assert r"\u6a21\u578b.safetensors" in done.stdout
+    assert len(load_file("out.safetensors")) == len(diffusers_models.build("wan").state_dict())
+    done = subprocess.run([sys.executable, "-I", command[2] / "__main__.py", "--version"], capture_output=True)
+    assert (done.stdout.decode().strip(), done.stderr) == (__version__, b"")
 
 
 @pytest.mark.parametrize(

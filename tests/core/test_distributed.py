@@ -1,10 +1,12 @@
 """Two and three real processes on loopback, under torchrun. The cases are in support/ranks.py."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import samples
@@ -47,6 +49,8 @@ def torchrun(size, folder, env, *arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    if os.name == "nt":
+        return started_by_hand(size, folder, env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}, arguments)
     command = [
         sys.executable,
         "-m",
@@ -63,6 +67,20 @@ def torchrun(size, folder, env, *arguments):
         text=True,
         timeout=400,
     )
+
+
+def started_by_hand(size, folder, env, arguments):
+    """torchrun needs libuv, which torch for Windows lacks."""
+
+    def run(rank):
+        own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": -1}
+        options = {"cwd": folder, "env": env | {name: str(value) for name, value in own.items()}, "timeout": 400}
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+    with ThreadPoolExecutor(size) as threads:
+        done = list(threads.map(run, range(size)))
+    printed = "".join(one.stdout for one in done), "".join(one.stderr for one in done)
+    return subprocess.CompletedProcess(arguments, max(one.returncode for one in done), *printed)
 
 
 @pytest.fixture(scope="module", params=cases(3, full=[2]))

@@ -128,7 +128,7 @@ def test_a_sweep_keeps_what_was_written_between_its_views(many):
 def test_a_sweep_stops_at_a_file_that_changed(many):
     batched = batches.released_in_batches(list(Checkpoint(many).values()), lambda view: [view])
     next(batched)
-    many.write_bytes(b"")
+    os.truncate(many, many.stat().st_size + 8 if os.name == "nt" else 0)  # Windows does not cut a mapped file
     with refused("many.safetensors", "changed"):
         list(batched)
 

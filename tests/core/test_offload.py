@@ -1,6 +1,7 @@
 """Block offload for any module, with the real ring on the CPU."""
 
 import copy
+import os
 import random
 import re
 import sys
@@ -235,7 +236,8 @@ def test_from_disk_and_after_the_file_changes(tmp_path, monkeypatch, cache_dir, 
     assert "disk: 8 blocks" in offload.report
     assert not cache_dir.exists()
     assert torch.equal(model(toy.inputs()), EXPECTED)
-    files.cut(path, path.stat().st_size)
+    # Only a read by offset survives a cut while the next block is being fetched.
+    os.truncate(path, 0 if lazy.written(model.blocks[3].up.weight) is False else path.stat().st_size + 8)
     with refused("toy.safetensors", "changed"):
         model(toy.inputs())
 

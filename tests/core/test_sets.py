@@ -150,7 +150,7 @@ def test_symlinked_hub_snapshot(tmp_path):
     samples.write_shards(snapshot, WEIGHTS, 2)
     (tmp_path / "blobs").mkdir()
     for number, path in enumerate(sorted(snapshot.iterdir())):
-        path.symlink_to(path.rename(tmp_path / "blobs" / str(number)))
+        files.link(path, path.rename(tmp_path / "blobs" / str(number)))
     assert_same(Checkpoint(snapshot / samples.shard_name(2, 2)), WEIGHTS)
     (tmp_path / "blobs" / "0").unlink()
     with refused("owner/name", samples.shard_name(1, 2), "missing"):
@@ -212,14 +212,14 @@ def test_cut_off_shard_says_how_much_is_missing(shards):
 
 
 def test_missing_tensor(tmp_path, shards):
-    files.save(shards[2], {name: t for name, t in load_file(shards[2]).items() if name != "head.weight"})
+    files.save(shards[2], {name: t for name, t in files.read(shards[2]).items() if name != "head.weight"})
     with refused("head.weight", shards[2].name, "missing"):
         Checkpoint(tmp_path)
 
 
 def test_one_key_in_two_shards(tmp_path, shards):
     for shard in (shards[0], shards[2]):
-        files.save(shard, load_file(shard) | {next(iter(load_file(shards[1]))): torch.zeros(1)})
+        files.save(shard, files.read(shard) | {next(iter(load_file(shards[1]))): torch.zeros(1)})
     checkpoint = Checkpoint(tmp_path)
     assert_same(checkpoint, WEIGHTS)
     assert "in two shards" in checkpoint.notes[0]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import answers, files, gpu, toy
+from support import answers, disk, files, gpu, toy
 from support.simulated_gpu import card
 from weightlift import Recipe, bake
 from weightlift.loaders.execute import gpu as driver
@@ -53,6 +53,13 @@ def assert_as_on_the_cpu(recipe):
 @pytest.mark.each_value
 def test_the_result_is_the_cpus(paths, format, loras):
     assert_as_on_the_cpu(Recipe(paths[0], paths[1 : 1 + loras], format, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("format", CODECS)
+def test_results_come_in_the_order_of_their_file(paths, tmp_path, monkeypatch, format):
+    writes = disk.watch_writes(monkeypatch)
+    baked = bake(Recipe(paths[0], paths[1:2], format), tmp_path / "out.safetensors", device="cuda")
+    disk.assert_front_to_back(writes, baked.files)
 
 
 @pytest.mark.parametrize(("format", "least"), [(None, 55), ("fp8_e4m3fn", 31), ("int8", 39)])

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from support import answers, files, host, served, toy
+from support import answers, disk, files, host, served, toy
 from weightlift import Recipe, bake
 from weightlift.nodes import folders
 
@@ -26,6 +26,15 @@ def saved(model, **inputs):
 def full_checkpoint(family, *parts):
     weights = {PREFIX + name: t for name, t in samples.random_weights(samples.shapes_of(family)).items()}
     return weights | {f"{part}.layer.weight": torch.randn(8, 8) for part in parts}
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3fn", "int8_convrot"])
+def test_save_writes_from_front_to_back(monkeypatch, format):
+    shapes = samples.shapes_of("wan", dim=256, num_heads=2, ffn_dim=512)
+    name = host.put("loras", "style.safetensors", samples.random_lora(shapes, samples.block_linears(shapes)[::2], 4, 0))
+    model = host.stack(host.fp8(host.stock(samples.random_weights(shapes)), format=format), (name, 1.0))
+    writes = disk.watch_writes(monkeypatch)
+    disk.assert_front_to_back(writes, [saved(model)[0]])
 
 
 @pytest.mark.parametrize("loader", [host.load, host.unet])

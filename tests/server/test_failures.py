@@ -8,7 +8,6 @@ import samples
 import torch
 from comfy_server import JobError
 from graphs import fp8, load, offload, stack
-from safetensors.torch import load_file
 
 from support import answers, files, served
 from support.served import four_nodes, latent
@@ -45,7 +44,7 @@ def test_shard_cut_off_after_it_was_loaded(server, fails, shards):
 
 @pytest.mark.parametrize("indexed", [True, False])
 def test_missing_tensor(fails, shards, indexed):
-    tensors = load_file(shards[1])
+    tensors = files.read(shards[1])
     name = next(name for name in tensors if name.endswith("ffn.0.bias"))
     files.save(shards[1], {key: tensor for key, tensor in tensors.items() if key != name})
     if not indexed:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 LAYOUTS = Path(__file__).resolve().parents[3] / "shared" / "layouts"
 _BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "I8": 1, "U8": 1}
@@ -21,6 +21,18 @@ def save(path, tensors, metadata=None):
         metadata,
     )
     return path
+
+
+def read(path):
+    """Unlike `load_file`, it leaves the file unmapped, so that Windows lets it be written again."""
+    return load(path.read_bytes())
+
+
+def link(path, target):
+    try:
+        path.symlink_to(target)
+    except OSError:
+        pytest.skip("this account may not make symlinks, as on most of Windows")
 
 
 def write_raw(path, header, data=b""):

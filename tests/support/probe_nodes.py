@@ -128,6 +128,21 @@ class ProbeWait:
         return {}
 
 
+class EndWorker:
+    """Ends the thread that runs the jobs: ComfyUI catches only an Exception."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):  # noqa: N802
+        return {}
+
+    def run(self):
+        raise BaseException("EndWorker")
+
+
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (DeepClone, Census, Stall, Flatten, ConditioningAsLatent, ProbeWait)
+    node.__name__: node for node in (DeepClone, Census, Stall, Flatten, ConditioningAsLatent, ProbeWait, EndWorker)
 }

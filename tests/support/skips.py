@@ -1,10 +1,10 @@
-"""A pytest plugin: under CI=true, a skip fails unless it is about a real GPU or the layouts folder."""
+"""A pytest plugin: under CI=true, a skip fails unless it is about a real GPU, Windows or the layouts folder."""
 
 import os
 
 import pytest
 
-_ALLOWED = ("real GPU", "shared/layouts")
+_ALLOWED = ("real GPU", "only Windows", "shared/layouts")
 
 
 def _strict(report):
