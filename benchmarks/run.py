@@ -12,6 +12,7 @@ import calibrated_encoders
 import calibrated_pictures
 import calibration_cost
 import formats
+import gpu_steps
 import harness
 import lora_effect
 import merging
@@ -35,6 +36,7 @@ GROUPS = {
     "big_folders": big_folders.rows,
     "ranks": ranks.rows,
     "on_gpu": on_gpu.rows,
+    "gpu_steps": gpu_steps.rows,
     "large": offloading.large_rows,
 }
 

@@ -1,7 +1,11 @@
 """Small random-weight instances of real architectures, and LoRAs for them, for the demo, tests and benchmarks."""
 
+import ctypes
 import json
+import os
+import sys
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,6 +16,7 @@ from safetensors.torch import save_file
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_SET_SPARSE = 0x900C4
 _MOST_DRAWN = 1_048_583  # larger tensors repeat their values; a prime, so that no two rows are alike
 _TWO_STREAMS = {
     "in_channels": 16,
@@ -110,6 +115,17 @@ def random_lora(
             tensors |= {f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up}
             tensors[f"{stem}.alpha"] = torch.tensor(alpha)
     return tensors
+
+
+def append_zeros(path: Path, nbytes: int) -> None:
+    """Lengthen a file by a hole, which takes no disk. On Windows, `truncate` would write every zero."""
+    with path.open("r+b") as stream:
+        if sys.platform == "win32":
+            handle, returned = ctypes.c_void_p(import_module("msvcrt").get_osfhandle(stream.fileno())), ctypes.c_ulong()
+            ctypes.windll.kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None)
+        if nbytes:
+            stream.seek(nbytes - 1, os.SEEK_END)
+            stream.write(b"\0")
 
 
 def shard_name(number: int, total: int) -> str:

@@ -82,7 +82,7 @@ def _make_prefix(scratch: Path) -> None:
     shutil.copy(made / "ucrtbase.dll", system)
     if not (system / "bcryptprimitives.dll").exists():  # Wine 8 lacks it, and every wheel in Rust imports it
         (scratch / "exports.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
-        library = ["--shared", "--entry=0", "--output", system / "bcryptprimitives.dll"]
+        library: list[str | Path] = ["--shared", "--entry=0", "--output", system / "bcryptprimitives.dll"]
         subprocess.run([_LINKER, *library, scratch / "exports.def"], check=True)
     made.rename(_DRIVE / "Python")
 

@@ -78,9 +78,16 @@ def _mapping_programs(names: set[str]) -> dict[str, str]:
         with suppress(psutil.Error, OSError):  # another user's, or one that has ended
             for region in process.memory_maps():
                 if os.path.basename(region.path).lower() in names:
-                    own = process.pid == os.getpid()
-                    found[region.path] = "this program" if own else f"{process.name()} (process {process.pid})"
+                    found[region.path] = _called(process)
     return found
+
+
+def _called(process: psutil.Process) -> str:
+    if process.pid == os.getpid():
+        return "this program"
+    with suppress(psutil.Error, OSError):
+        return f"{process.name()} (process {process.pid})"
+    return f"process {process.pid}"
 
 
 def _is_same(mapped: str, path: Path) -> bool:

@@ -77,7 +77,7 @@ class Writer:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._held = tempfile.SpooledTemporaryFile(_MOST_HELD, dir=folder)  # noqa: SIM115 - until `close`
+        self._held = tempfile.SpooledTemporaryFile(_MOST_HELD, dir=str(folder))  # noqa: SIM115 - until `close`
         self._waiting: list[tuple[Path, int, int, int]] = []
         self._stream: BinaryIO | None = None
 

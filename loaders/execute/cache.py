@@ -154,8 +154,8 @@ class Cache:
         check_space(self.folder, needed, _REMEDY)
         if total + needed > self.limit:
             why = "its new file alone is larger" if needed > self.limit else "all that is left in it is in use"
-            size, limit = text.size(total + needed), text.size(self.limit)
-            warn(f"The cache in {self.folder} grows to {size}, over its limit of {limit}, since {why}.")
+            grown, limit = text.size(total + needed), text.size(self.limit)
+            warn(f"The cache in {self.folder} grows to {grown}, over its limit of {limit}, since {why}.")
 
 
 def _signature(path: Path) -> list[object]:

@@ -61,9 +61,9 @@ def failing(job):
 
 def with_a_changed_file(model, lora):
     load_into(module := toy.empty(), model)
-    offload_blocks(module, "cpu", resident_blocks=0, source="disk")
-    os.utime(model, (1, 1))
-    module(toy.inputs())
+    with offload_blocks(module, "cpu", resident_blocks=0, source="disk"):
+        os.utime(model, (1, 1))
+        module(toy.inputs())
     Checkpoint("absent")  # a pickle's weights are not checked
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import samples
 import torch
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file
 
 from support import answers, disk, files, hub, toy
@@ -187,7 +187,8 @@ def test_a_download_is_kept_once_and_huggingface_hub_finds_it(site, tmp_path):
     found = Checkpoint("owner/model")
     answers.assert_same(found, WEIGHTS)
     site.sent.clear()
-    assert Path(snapshot_download("owner/model"), "transformer") == found.files[0].parent
+    for path in found.files:
+        assert Path(hf_hub_download("owner/model", f"transformer/{path.name}")).samefile(path)
     assert site.sent == []
     stored = [path for path in tmp_path.glob("hub/**/*") if path.is_file() and not path.is_symlink()]
     assert sum(path.stat().st_size for path in stored) < 1.1 * found.nbytes

@@ -66,7 +66,7 @@ def models(tmp_path, monkeypatch):
     host.comfy.model_management.unload_all_models()
     host.comfy.model_management.interrupt_current_processing(False)
     gc.collect()
-    shutil.rmtree(tmp_path / "models")
+    shutil.rmtree(tmp_path / "models", ignore_errors=os.name == "nt")
     races, card.races = card.races, []
     assert not races
 

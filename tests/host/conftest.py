@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -25,7 +26,7 @@ def models(tmp_path, monkeypatch):
     yield tmp_path / "models"
     host.comfy.model_management.unload_all_models()
     host.comfy.model_management.interrupt_current_processing(False)
-    shutil.rmtree(tmp_path / "models")
+    shutil.rmtree(tmp_path / "models", ignore_errors=os.name == "nt")  # a test's models may still map their files
 
 
 @pytest.fixture

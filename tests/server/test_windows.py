@@ -1,5 +1,7 @@
 """The queue as it is on Windows: its log in a code page, its file names, and files that cannot go while in use."""
 
+import re
+
 import graphs
 import pytest
 import samples
@@ -50,7 +52,7 @@ def test_save_beside_a_saved_model_that_is_mapped(server, split):
     prefix, names = f"diffusion_models/{NAME} {split}", ["wan"]
     for _ in range(2):
         report = server.run(graphs.chain(graphs.load(names[-1]), save(prefix, split=split)))["outputs"]["2"]["text"][0]
-        names.append(report.partition("it is output/diffusion_models/")[2].partition(";")[0])
+        names.append(re.search("(?i)it is output/diffusion_models/(.*?);", report)[1])
         prefix = prefix.upper()
     first, *others = (served.latent(server, graphs.load(name)) for name in names)
     assert ["_00001_" in names[1], "_00002_" in names[2]] == [True, True]

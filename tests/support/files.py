@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
+import samples
 import torch
 from safetensors.torch import load, save_file
 
@@ -51,7 +52,7 @@ def write_hollow(path, shapes, dtypes=None, metadata=None):
     body = json.dumps(header).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_raw(path, body + b" " * (-len(body) % 8))
-    os.truncate(path, path.stat().st_size + position)
+    samples.append_zeros(path, position)
     return path
 
 
