@@ -15,7 +15,7 @@ import pytest
 import torch
 from environment import ROOT, comfyui_dir
 
-from support import answers, host, served
+from support import answers, disk, host, served
 from weightlift.nodes.host import contract
 
 REQUIRED = [f"{module}.{name}" for module, names in contract.REQUIRED.items() for name in names.split()]
@@ -141,6 +141,7 @@ def test_every_node_that_may_use_the_cache_runs_again_when_a_cache_file_is_lost(
     inputs = {"checkpoint": "wan.safetensors", "encoder": "t5.safetensors"}
     before = [node.fingerprint_inputs(**inputs) for node in nodes]
     assert [node.fingerprint_inputs(**inputs) for node in nodes] == before
+    disk.needs_to_change_a_mapped_file()
     next(cache_dir.glob("*.weightlift")).unlink()
     assert [node.fingerprint_inputs(**inputs) != old for node, old in zip(nodes, before, strict=True)] == [True] * 5
     del kept

@@ -6,7 +6,7 @@ import pytest
 import samples
 import torch
 
-from support import answers, files, host, served
+from support import answers, disk, files, host, served
 from weightlift.nodes.host.lora.merge import StackAdapter
 
 Q = "blocks.0.self_attn.q"
@@ -210,6 +210,7 @@ def test_a_changed_lora_stack_file_changes_the_fingerprint(models, wan):
     patched = host.stack(model, lora_stack=[(*names[0], 1.0)])
     before = node.fingerprint_inputs(loras={"loras": "0"}, lora_stack=None)
     assert node.fingerprint_inputs(loras={"loras": "0"}, lora_stack=None) == before
+    disk.needs_to_change_a_mapped_file()
     host.put("loras", names[0][0], loras[1][0])
     assert node.fingerprint_inputs(loras={"loras": "0"}, lora_stack=None) != before
     assert patched.patches

@@ -6,7 +6,7 @@ import samples
 import torch
 from in_process import as_node
 
-from support import answers, files, host, served
+from support import answers, disk, files, host, served
 from weightlift.loaders.offload.buffer import BlockBuffer
 from weightlift.loaders.offload.transfer import Transfer
 from weightlift.nodes.host.model import pins
@@ -181,6 +181,7 @@ def test_the_next_job_is_right_after_a_failure(wan, monkeypatch, fault):
 
 
 def test_a_shard_that_is_cut_while_sampling_is_named(models, wan):
+    disk.needs_to_change_a_mapped_file()
     streamed = host.offload(wan[0], 1, source="disk")
     shard = models / "diffusion_models" / "wan" / samples.shard_name(3, 3)
     with answers.refused(shard.name, "changed"):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import shutil
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from support import answers, diffusers_models, files, host, served
+from support import answers, diffusers_models, disk, files, host, served
 from support.hub import serving
 
 CLIP_L = transformers.CLIPTextConfig(
@@ -67,7 +68,7 @@ def test_sharded_t5_equals_the_single_file_through_stock(models):
 @pytest.mark.parametrize("prefix", ["lora_te1_", "lora_te_", "text_encoder."])
 def test_text_encoder_loras_merge_as_peft_does(models, clip_l, prefix):
     theirs, folder = clip_l
-    (models / "text_encoders" / "clip").symlink_to(folder)
+    shutil.copytree(folder, models / "text_encoders" / "clip", copy_function=os.link)
     clip = host.call("LoadShardedTextEncoder", "clip")[0]
     wrapped = get_peft_model(
         copy.deepcopy(theirs), LoraConfig(r=4, lora_alpha=2, target_modules=["q_proj", "fc2"], init_lora_weights=False)
@@ -196,6 +197,7 @@ def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_
 
     node = host.extension.LoadShardedCheckpoint
     before = node.fingerprint_inputs(checkpoint="flux")
+    disk.needs_to_change_a_mapped_file()
     files.cut(folder / "text_encoder_2" / "model.safetensors", 5)
     assert node.fingerprint_inputs(checkpoint="flux") != before
     with answers.refused("flux/text_encoder_2", "cut short by 5 bytes"):

@@ -14,6 +14,11 @@ import pytest
 on_windows = pytest.mark.skipif(os.name != "nt", reason="only Windows has this; `dev.py windows` runs it")
 
 
+def needs_to_change_a_mapped_file():
+    if os.name == "nt":
+        pytest.skip("only Windows lets no mapped file be cut, replaced or deleted")
+
+
 def held(folder):
     """The names of the files in a folder that this process has mapped or open."""
     process = psutil.Process()
@@ -22,7 +27,7 @@ def held(folder):
         paths += [path for path in folder.rglob("*") if path.is_file() and not _can_rename(path)]
     else:
         paths += [Path(file.path) for file in process.open_files()]
-    return {path.name for path in paths if folder.name in path.parts}
+    return {path.name for path in paths if any(own.parts[-2:] == folder.parts[-2:] for own in path.parents)}
 
 
 def _can_rename(path):
