@@ -67,8 +67,8 @@ class Host:
         self.stock = importlib.import_module("nodes")
         self.ours = importlib.import_module("weightlift.nodes.extension")
 
-    def load(self, name: str, with_loras: bool = False) -> Any:
-        model = self.ours.LoadShardedCheckpoint.execute(name).args[0]
+    def load(self, name: str, with_loras: bool = False, ending: str = "") -> Any:
+        model = self.ours.LoadShardedCheckpoint.execute(name + ending).args[0]
         rows: dict[str, object] = {"loras": str(len(STRENGTHS))}
         for number, (file, strength) in enumerate(loras(name), 1):
             rows |= {f"lora_{number}": file, f"strength_{number}": strength}

@@ -12,6 +12,7 @@ import calibrated_encoders
 import calibrated_pictures
 import calibration_cost
 import formats
+import from_gguf
 import gpu_steps
 import harness
 import lora_effect
@@ -26,6 +27,7 @@ GROUPS = {
     "lora_effect": lora_effect.rows,
     "merging": merging.rows,
     "formats": formats.rows,
+    "from_gguf": from_gguf.rows,
     "accuracy": accuracy.rows,
     "calibrated_encoders": calibrated_encoders.rows,
     "calibrated_pictures": calibrated_pictures.rows,

@@ -4,7 +4,7 @@ It works from headers, and every refusal that they can show comes from here.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from .calibration.calibration import Calibration
 from .calibration.match import match_calibration
 from .calibration.moments import Moments
 from .checkpoint.filters import KeyFilter
+from .checkpoint.gguf_tensor import is_gguf_quantized
 from .checkpoint.lazy import FileTensor, HeldTensor, LazyTensor
 from .checkpoint.spec import Spec, is_wide_float, values_per_element
 from .common import WeightliftError, text
@@ -22,10 +23,12 @@ from .lora.fused_dora import normalise_fused_doras
 from .lora.merge import merge_whole
 from .lora.patch import Patches, WeightPatch, WeightPatches, patched_shape, weight_patches
 from .model.component import Component
+from .model.gguf_formats import Target, convert_layers
 from .model.runnable import NO_KERNEL
 from .model.selection import is_conversion, select_layers
+from .quant import gguf_error
 from .quant.codec import DATA, INPUT_SMOOTHING, OPTIONS, Codec, Parts, options_tensor
-from .quant.error import percent
+from .quant.error import Errors, percent
 from .quant.weight import QuantizedWeight, has_scales, is_quantized, pieces, runs_fast, stored_codec
 
 Action = Literal["view", "cast", "merge", "quantize", "sidecar"]
@@ -52,6 +55,11 @@ class Policy:
     host_merges: bool = False
     """Whether the merges are left to ComfyUI, which can also compute with the formats that no codec decodes."""
     calibration: Calibration | None = None
+    gguf: Target | None = None
+    """Without a `codec`, a GGUF's quantized layers go to the formats that this has. Without either, to 16 bits."""
+    codecs: Mapping[str, Codec] = field(default_factory=dict)
+    """For single weights, with their fast matmul if it is in `fast`."""
+    fast: Collection[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,10 +193,17 @@ class Plan:
 
     def format_written(self, asked: str | None) -> str | None:
         """The format that was asked for if any weight has it, and otherwise the one that most were given instead."""
-        if asked is None or any(step.codec and step.codec.name == asked for step in self.steps):
+        if any(step.codec and step.codec.name == asked for step in self.steps):
             return asked
-        given = Counter(step.codec.name for step in self.steps if step.codec and step.action == "quantize")
+        rounded = (
+            step for step in self.steps if step.action == "quantize" and (asked or is_gguf_quantized(step.source))
+        )
+        given = Counter(step.codec.name for step in rounded if step.codec)
         return given.most_common(1)[0][0] if given else None
+
+    def gguf_error(self, errors: Errors) -> list[str]:
+        """For a report: what rounding has added to the error that a GGUF had."""
+        return gguf_error.report({step.name: step.source for step in self.steps}, errors.snr_db)
 
     def within_max_error(self, snr_db: Mapping[str, float]) -> "Plan":
         """The plan without quantizing the layers whose measured error is over their limit."""
@@ -251,6 +266,8 @@ def _without_patches(name: str, tensor: LazyTensor, policy: Policy, codec: Codec
     step = Step(name, tensor).unquantized() if dtype is None else Step(name, tensor, dtype=dtype)
     if dtype is None and not step.codec and tensor.spec.dtype.is_floating_point and not (is_linear and quantized):
         step = replace(step, dtype=policy.dtype)
+    if name in policy.codecs:
+        return replace(step, codec=policy.codecs[name], fast_matmul=name in policy.fast)
     if codec is None:
         return step
     # A fallback runs in the graph as stock will run it from a file.
@@ -286,17 +303,24 @@ def _check_host_can_merge(step: Step) -> None:
 
 def _chosen(component: Component, patches: Mapping[str, Patches], policy: Policy) -> tuple[dict[str, Codec], list[str]]:
     """The weights to quantize, and notes."""
+    shapes = {name: patched_shape(shape, patches.get(name, ())) for name, shape in component.shapes.items()}
     if policy.codec is None:
         if policy.size_gb:
             raise WeightliftError(f"{component.label}: size_gb needs a format as its floor. Choose one, such as w4a8.")
         unused = (name for name in ("fast_matmul", "max_error", "calibration") if getattr(policy, name))
-        return {}, [f"{name} has no effect without a format" for name in unused]
-    try:
-        policy.codec.check_available()
-    except WeightliftError as error:
-        raise WeightliftError(f"{component.label}: writing {policy.codec.name} {error}") from None
-    shapes = {name: patched_shape(shape, patches.get(name, ())) for name, shape in component.shapes.items()}
+        chosen, notes = convert_layers(component, shapes, policy.gguf) if policy.gguf else ({}, [])
+        _check_available(set(chosen.values()), component.label)
+        return chosen, [*notes, *(f"{name} has no effect without a format" for name in unused)]
+    _check_available([policy.codec], component.label)
     return select_layers(component, shapes, policy.codec, policy.layers, not (policy.size_gb or policy.max_error))
+
+
+def _check_available(codecs: Collection[Codec], label: str) -> None:
+    for codec in codecs:
+        try:
+            codec.check_available()
+        except WeightliftError as error:
+            raise WeightliftError(f"{label}: writing {codec.name} {error}") from None
 
 
 def _check_readable(step: Step) -> None:

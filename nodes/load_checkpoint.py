@@ -60,9 +60,18 @@ class LoadShardedCheckpoint(io.ComfyNode):
             "WeightliftLoadShardedCheckpoint",
             "Load Sharded Checkpoint",
             description=(
-                "Loads a single file, a set of shards or a diffusers folder, and refuses one that is not whole."
+                "Loads a single file, a GGUF, a set of shards or a diffusers folder, and refuses one that is not whole."
             ),
-            search_aliases=["split", "shards", "diffusers", "multi-part", "unet loader", "load model", "weightlift"],
+            search_aliases=[
+                "split",
+                "shards",
+                "diffusers",
+                "multi-part",
+                "gguf",
+                "unet loader",
+                "load model",
+                "weightlift",
+            ],
             inputs=[checkpoint, *loader_options()],
             outputs=loader_outputs(),
         )

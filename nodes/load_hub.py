@@ -18,8 +18,8 @@ class LoadHubCheckpoint(io.ComfyNode):
         return schema(
             "WeightliftLoadHubCheckpoint",
             "Load Sharded Checkpoint (Hub)",
-            description="Downloads one model's safetensors from the Hugging Face Hub into its cache, and loads it.",
-            search_aliases=["hugging face", "huggingface", "download", "repo", "diffusers", "weightlift"],
+            description="Downloads one model, as safetensors or GGUF, from the Hugging Face Hub, and loads it.",
+            search_aliases=["hugging face", "huggingface", "download", "repo", "diffusers", "gguf", "weightlift"],
             inputs=[
                 io.String.Input("repo_id", tooltip="The repository, as owner/name."),
                 option(
@@ -29,7 +29,7 @@ class LoadHubCheckpoint(io.ComfyNode):
                     "The model's folder, such as transformer. Empty takes a whole pipeline, with its CLIP and VAE.",
                 ),
                 advanced(io.String, "revision", "", "A branch, tag or commit. Empty is main."),
-                advanced(io.String, "variant", "", "Such as fp16, for files named model.fp16.safetensors."),
+                advanced(io.String, "variant", "", "Such as fp16, for model.fp16.safetensors; or Q4_K_M, for a GGUF."),
                 *loader_options(),
             ],
             outputs=loader_outputs(),

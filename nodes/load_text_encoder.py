@@ -27,7 +27,7 @@ class LoadShardedTextEncoder(io.ComfyNode):
             "WeightliftLoadShardedTextEncoder",
             "Load Sharded Text Encoder",
             description="Loads up to four text encoders, each a single file or a set of shards, as one CLIP.",
-            search_aliases=["clip loader", "t5", "split", "shards", "diffusers", "weightlift"],
+            search_aliases=["clip loader", "t5", "gguf", "split", "shards", "diffusers", "weightlift"],
             inputs=[
                 io.Combo.Input(
                     "encoder",

@@ -12,11 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 
 import wine
-from environment import HOME, PYTHON, ROOT, install_from_debian, prepare, prepare_later_editor, prepare_oldest_hub
+from environment import (
+    HOME,
+    PYTHON,
+    ROOT,
+    install_from_debian,
+    prepare,
+    prepare_later_editor,
+    prepare_llama_cpp,
+    prepare_oldest_hub,
+)
 
-_PEERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0", "convert_to_quant==1.3.4", "gguf==0.17.1")
+_PEERS = ("fastsafetensors==0.5.0", "runai-model-streamer==0.18.0", "convert_to_quant==1.3.4")
 _LANES = (("tests/core", "tests/server"), ("tests/host",), ("tests", "--ignore-glob=tests/*/*"))
-_UNDER_WINE = ("tests/core", "tests/server")
+_UNDER_WINE = (
+    "tests/core",
+    *(f"tests/server/test_{name}.py" for name in ("windows", "graph", "failures", "stack_api")),
+)
 _SOURCE = ("__init__.py", "__main__.py", "loaders", "nodes")
 
 
@@ -117,6 +129,7 @@ def main() -> int:
         return python(ROOT / "scripts" / "gpu_check.py", *rest, cwd=None)
     if arguments.command == "bench":
         prepare()
+        prepare_llama_cpp()
         if python("-m", "pip", "install", "--quiet", *_PEERS):
             print("The other readers and quantizers did not install here, so they are left out of the comparison.")
         return python(ROOT / "benchmarks" / "run.py", *rest, cwd=None)
@@ -129,6 +142,7 @@ def main() -> int:
         prepare()
         prepare_later_editor()
         prepare_oldest_hub()
+        prepare_llama_cpp()
         install_browser()
     return int(any([check_source(), python("-m", "pytest", *rest)])) if rest else test_in_lanes()
 

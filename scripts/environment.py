@@ -18,6 +18,7 @@ PYTHON = HOME / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/pyth
 
 COMFYUI = "0.30.0"
 LATER_EDITOR = "1.58.1"
+LLAMA_CPP = "9222"
 OLDEST_HUB = "0.26.0"  # that of the oldest transformers which ComfyUI takes
 # ComfyUI's makers publish no package. This third-party source archive carries a whole copy, so it is pinned by hash,
 # used for tests and the demo only, and never installed.
@@ -79,6 +80,18 @@ def prepare_oldest_hub() -> None:
     if not (oldest_hub_dir() / "hf_transfer").is_dir():
         packages = f"huggingface_hub=={OLDEST_HUB}", "hf_transfer==0.1.9"
         _pip("install", "--no-deps", "--upgrade", "--target", str(oldest_hub_dir()), *packages)
+
+
+def llama_cpp_dir() -> Path:
+    return HOME / f"llama.cpp-{LLAMA_CPP}"
+
+
+def prepare_llama_cpp() -> None:
+    """Its quantizer writes the K types, which the gguf library only reads. Without micromamba, those tests skip."""
+    if sys.platform == "linux" and shutil.which("micromamba") and not (llama_cpp_dir() / "bin/llama-quantize").exists():
+        shutil.rmtree(llama_cpp_dir(), ignore_errors=True)
+        command = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(llama_cpp_dir()), "--override-channels"]
+        subprocess.run([*command, "--channel", "conda-forge", f"llama.cpp={LLAMA_CPP}=cpu*"], check=True)
 
 
 def install_from_debian(packages: Sequence[str], purpose: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..common import WeightliftError, text
 from ..families import FAMILIES
-from .grouping import Group
+from .grouping import Group, is_tower
 from .index import read_index
 from .listing import Listing, Stamps, listing_of
 from .windows import long_path
@@ -101,6 +101,12 @@ class ShardSet:
         paths = (folder / MODELOPT_JSON for folder in (self.folder, self.pipeline) if folder)
         return next(filter(os.path.isfile, paths), None)
 
+    @property
+    def towers(self) -> list[Path]:
+        """The vision towers beside a GGUF, of which one may be its own."""
+        names = _listing(self.folder).names if self.group.is_gguf else ()
+        return [self.folder / name for name in sorted(names) if is_tower(name) and name not in self.group.files]
+
     def companion(self, name: str) -> Path | None:
         """A config beside the files, unless it may as well be another checkpoint's."""
         path = self.folder / name
@@ -118,6 +124,7 @@ class ShardSet:
             *(self.folder / name for name in self.group.indexes),
             *filter(None, others),
             *sorted(parts),
+            *self.towers,
         ]
 
 
@@ -160,14 +167,14 @@ def list_sets(root: Path, components: tuple[str, ...] = LISTED_MODELS, visited: 
         wanted = (name for name in reversed(listing.subfolders) if is_plain or name in components)
         waiting += [(long_path(folder / name), f"{prefix}{name}/") for name in wanted if not name.startswith(".")]
         for group in listing.groups:
-            if present := [name for name in group.files if name in listing.names]:
+            if present := [name for name in group.files if name in listing.names and not is_tower(name)]:
                 yield prefix + present[0]
 
 
 def choose(groups: list[Group], variant: str, label: str, strict: bool = True) -> Group:
     """The checkpoint that a folder stands for. Unless `strict`, the plain files stand in for a missing variant."""
     if variant:
-        fitting = [group for group in groups if group.name.endswith(f".{variant}")]
+        fitting = [group for group in groups if group.is_variant(variant)]
         if strict and not fitting:
             raise WeightliftError(
                 f"{label} has no '{text.printable(variant)}' variant, only {text.some(g.name for g in groups)}. "
@@ -176,12 +183,26 @@ def choose(groups: list[Group], variant: str, label: str, strict: bool = True) -
         groups = fitting or groups
     standard = [g for g in groups if g.name.removesuffix(f".{variant}") in STANDARD_NAMES]
     related = all(group.name.split(".")[0].split(" ")[0] in STANDARD_NAMES for group in groups)
+    if len(groups) > 1 and all(group.is_gguf for group in groups):
+        raise WeightliftError(
+            f"{label} holds {len(groups)} GGUF models ({text.some((g.name for g in groups), 4)}). Pick a file of the "
+            "one that you want; on the Hub, give the end of its name as the variant, as in owner/name:Q4_K_M."
+        )
     if len(groups) > 1 and (len(standard) != 1 or not related):
         raise WeightliftError(
             f"{label} holds {len(groups)} checkpoints ({text.some((g.files[0] for g in groups), 4)}). "
             "Pick a file of the one that you want."
         )
     return groups[0] if len(groups) == 1 else standard[0]
+
+
+def preferred(groups: list[Group], variant: str) -> list[Group]:
+    """Safetensors before pickles, and both before GGUF, unless only a GGUF has the variant."""
+    ggufs = [group for group in groups if group.is_gguf and not is_tower(group.files[0])]
+    others = [group for group in groups if group.is_safetensors] or [group for group in groups if not group.is_gguf]
+    if variant and not any(group.is_variant(variant) for group in others):
+        return [group for group in ggufs if group.is_variant(variant)] or others or ggufs or groups
+    return others or ggufs or groups
 
 
 def _from_folder(folder: Path, variant: str, strict: bool) -> ShardSet:
@@ -198,9 +219,9 @@ def _from_folder(folder: Path, variant: str, strict: bool) -> ShardSet:
         raise WeightliftError(f"{label} holds no weight files. Pick the folder that has the .safetensors files.")
     if not real:
         return _with_whole_index(ShardSet(folder, groups[0], alone=True))
-    candidates = [group for group in real if group.is_safetensors] or real
+    candidates = preferred(real, variant)
     stems = {group.name.split(".")[0].split(" (")[0] for group in candidates}
-    free = not any(group.numbered or group.indexes for group in candidates)
+    free = not any(group.numbered or group.indexes or group.is_gguf for group in candidates)
     if free and not variant and len(candidates) > 1 and not stems <= set(STANDARD_NAMES):
         files = tuple(group.files[0] for group in candidates)
         return ShardSet(folder, Group(folder.name, files), alone=True, loose=True)

@@ -33,6 +33,8 @@ class WeightFile:
         self.stamp = found
         self.set_bytes = self.size
         """The size of all the files that are loaded with this one."""
+        self.is_gguf = False
+        """Known once its header has been read."""
         self.may_stay_open = replaceable or handles.can_spare_one()
         self._replaceable = replaceable
         self._mappable = dict.fromkeys((False, True), use_mmap)
@@ -51,9 +53,9 @@ class WeightFile:
 
     @property
     def can_be_reopened(self) -> bool:
-        """Whether another reader may map it by its path."""
+        """Whether another reader of safetensors may map it by its path."""
         is_at_path = (found := stamp(self.path)) is not None and found.inode == self.stamp.inode
-        return is_at_path and self.may_stay_open and self._mappable[False]
+        return is_at_path and self.may_stay_open and self._mappable[False] and not self.is_gguf
 
     @property
     def changed(self) -> bool:

@@ -12,9 +12,10 @@ from .index import Index
 
 SAFETENSORS = (".safetensors", ".sft")
 PICKLES = (".pt", ".pth", ".tar", ".ckpt", ".bin")
+GGUF = ".gguf"
 REST_FILE = "non_block"
 
-_WEIGHTS = re.compile(r"(?s)(?P<stem>.+?)(?P<ext>\.(?:safetensors|sft|pth\.tar|pth|pt|tar|ckpt|bin))", re.I)
+_WEIGHTS = re.compile(r"(?s)(?P<stem>.+?)(?P<ext>\.(?:safetensors|sft|pth\.tar|pth|pt|tar|ckpt|bin|gguf))", re.I)
 _NUMBERED = re.compile(r"(?s)(?P<head>.*?)(?<![0-9])(?P<n>[0-9]{1,9})[-_]of[-_](?P<total>[0-9]{1,9})(?P<tail>.*)", re.I)
 _BLOCK = re.compile(rf"(?s)(?:block_(?P<n>[0-9]{{1,9}})|{REST_FILE})(?P<tail>(?:[. ].*)?)", re.I)
 _INDEX = re.compile(r"(?s)(?P<head>.*)\.index(?P<tail>.*)\.json", re.I)
@@ -38,12 +39,28 @@ class Group:
         return all(file.lower().endswith(SAFETENSORS) for file in self.files)
 
     @property
+    def is_gguf(self) -> bool:
+        return bool(self.files) and all(file.lower().endswith(GGUF) for file in self.files)
+
+    def is_variant(self, variant: str) -> bool:
+        """A GGUF's name ends in its quantization, as in `flux1-dev-Q4_K_S`; its whole name may be given too."""
+        if not self.is_gguf:
+            return self.name.endswith(f".{variant}")
+        ending = re.escape(variant.lower().removesuffix(GGUF))
+        return re.search(rf"(?:^|[-_. ]){ending}$", self.name.lower()) is not None
+
+    @property
     def indexes(self) -> tuple[str, ...]:
         return (*([self.index.name] if self.index else []), *self.other_indexes)
 
 
 def is_weights(name: str) -> bool:
-    return name.lower().endswith(SAFETENSORS + PICKLES) and not name.startswith("._")
+    return name.lower().endswith((*SAFETENSORS, *PICKLES, GGUF)) and not name.startswith("._")
+
+
+def is_tower(name: str) -> bool:
+    """Whether a file is named as a language model's vision tower, which is loaded with that model."""
+    return name.lower().endswith(GGUF) and "mmproj" in name.lower() and not name.startswith("._")
 
 
 def is_index(name: str) -> bool:
@@ -151,7 +168,7 @@ def _described(index_name: str) -> tuple[str, bool]:
 
 
 def _namesake(groups: _Groups, index_name: str) -> Group | None:
-    found = [group for group in groups.find([_described(index_name)]) if group.index is None]
+    found = [group for group in groups.find([_described(index_name)]) if group.index is None and not group.is_gguf]
     return min(found, key=lambda group: (not group.numbered, group.fault is not None), default=None)
 
 

@@ -9,7 +9,6 @@ from . import limits, safe_json
 from .spec import DTYPES, Spec, values_per_element
 
 LENGTH_BYTES = 8
-_LARGEST_EXTENT = 2**62
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ def read_header(stream: BinaryIO, file_size: int, label: str) -> Header:
     position = 0
     for name, spec, offset in entries:
         if offset != position:
-            raise _damaged(label, f"{name} {'leaves a hole before it' if offset > position else 'overlaps another'}")
+            raise damaged(label, f"{name} {'leaves a hole before it' if offset > position else 'overlaps another'}")
         position += spec.nbytes
     missing = start + position - file_size
     if missing > 0:
         exact = f" ({missing:,} bytes)" if missing >= 1000 else ""
         raise WeightliftError(f"{label} is cut short by {text.size(missing)}{exact}. Download it again.")
     if missing < 0:
-        raise _damaged(label, f"it has {text.count(-missing, 'byte')} after its last tensor")
+        raise damaged(label, f"it has {text.count(-missing, 'byte')} after its last tensor")
     return Header({name: (spec, start + offset) for name, spec, offset in entries}, metadata)
 
 
@@ -64,23 +63,23 @@ def _metadata(value: Any, label: str) -> dict[str, str]:
     if value is None:
         return {}
     if not isinstance(value, dict) or not all(isinstance(item, str) for item in value.values()):
-        raise _damaged(label, "its metadata is not text")
+        raise damaged(label, "its metadata is not text")
     return value
 
 
 def _entry(name: str, entry: Any, label: str) -> tuple[str, Spec, int]:
     if len(name) > limits.NAME_LENGTH:
-        raise _damaged(label, f"a name is over the limit of {limits.NAME_LENGTH:,} characters")
+        raise damaged(label, f"a name is over the limit of {limits.NAME_LENGTH:,} characters")
     if not isinstance(entry, dict):
-        raise _damaged(label, f"{name} is not described as a tensor")
+        raise damaged(label, f"{name} is not described as a tensor")
     code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
     if not isinstance(code, str) or code not in DTYPES:
         raise WeightliftError(
             f"{label}: {text.printable(name)} has the dtype {text.printable(code)}, which cannot be read. "
             "Download the bf16, fp16 or FP8 version."
         )
-    if not _counts(shape) or len(shape) > limits.DIMENSIONS or math.prod(n or 1 for n in shape) >= _LARGEST_EXTENT:
-        raise _damaged(label, f"{name} has no valid shape")
+    if not _counts(shape) or len(shape) > limits.DIMENSIONS or math.prod(n or 1 for n in shape) >= limits.EXTENT:
+        raise damaged(label, f"{name} has no valid shape")
     if (packed := values_per_element(DTYPES[code])) > 1:
         if not shape or shape[-1] % packed:
             raise WeightliftError(
@@ -90,13 +89,13 @@ def _entry(name: str, entry: Any, label: str) -> tuple[str, Spec, int]:
         shape = [*shape[:-1], shape[-1] // packed]
     spec = Spec(tuple(shape), DTYPES[code])
     if not _counts(offsets) or len(offsets) != 2 or offsets[1] - offsets[0] != spec.nbytes:
-        raise _damaged(label, f"the offsets of {name} do not fit its shape")
+        raise damaged(label, f"the offsets of {name} do not fit its shape")
     return name, spec, offsets[0]
 
 
 def _counts(value: Any) -> TypeGuard[list[int]]:
-    return isinstance(value, list) and all(type(n) is int and 0 <= n < _LARGEST_EXTENT for n in value)
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < limits.EXTENT for n in value)
 
 
-def _damaged(label: str, cause: str) -> WeightliftError:
+def damaged(label: str, cause: str) -> WeightliftError:
     return WeightliftError(f"{label} is damaged: {text.printable(cause)}. Download it again.")

@@ -23,8 +23,9 @@ from .discover import (
     ShardSet,
     choose,
     find_set,
+    preferred,
 )
-from .grouping import SAFETENSORS, group_files, is_index, is_weights
+from .grouping import GGUF, SAFETENSORS, group_files, is_index, is_tower, is_weights
 from .hub_errors import TIMEOUT_SECONDS, explain, is_hub_error, patiently, status_of
 from .index import Index, read_index, stays_inside
 from .windows import check_name
@@ -36,12 +37,13 @@ _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONFIGS = ("config.json", "adapter_config.json", MODELOPT_JSON)
 _COMMIT = re.compile("[0-9a-f]{40}")
 _MAIN = "main"
+_SAFE = (*SAFETENSORS, GGUF)
 
 
 def is_repo_id(source: str) -> bool:
-    """Whether a source reads as `owner/name` and not as a path on this machine."""
-    local = os.path.lexists(source.split("/")[0]) or is_weights(source) or source.endswith(".json")
-    return _REPO_ID.fullmatch(source) is not None and not local
+    """Whether a source reads as `owner/name` or `owner/name:variant`, and not as a path on this machine."""
+    local = os.path.lexists(source.split("/")[0]) or is_weights(source.partition(":")[0]) or source.endswith(".json")
+    return _REPO_ID.fullmatch(source.partition(":")[0]) is not None and not local
 
 
 def fetch(
@@ -52,11 +54,15 @@ def fetch(
     progress: Progress | None = None,
     companions: bool = False,
 ) -> ShardSet:
-    """Download the safetensors and JSON files of one set. Files already in the cache are not fetched again.
+    """Download the safetensors or GGUF files of one set, and its JSON. What the cache has is not fetched again.
 
     With `companions`, a pipeline's text encoders and VAE come too. Where the Hub fails, the cache answers.
     """
     subfolder = subfolder.strip().replace("\\", "/").rstrip("/")
+    repo_id, _, tag = repo_id.partition(":")
+    if tag and variant and tag != variant:
+        raise WeightliftError(f"{text.printable(repo_id)} is given two variants. Leave out the one after the colon.")
+    variant = variant or tag
     if not _REPO_ID.fullmatch(repo_id):
         raise WeightliftError(f"'{text.printable(repo_id)}' is not a Hub id. Give it as owner/name.")
     if not all(stays_inside(part) for part in (subfolder, revision) if part):
@@ -119,6 +125,7 @@ class _Repository:
         wanted, indexes = [], [name for name in PIPELINE_FILES if name in self.files]
         denoisers = [name for name in DENOISERS if self._names(name)]
         at_top = any(name.lower().endswith(SAFETENSORS) for name in self._names(""))
+        at_top = at_top or any(name.lower().endswith(GGUF) for name in self._names("") if variant)
         if not subfolder and (indexes and denoisers if at_top else indexes or denoisers):
             if len(denoisers) != 1:
                 raise WeightliftError(f"{self.repo_id} is a pipeline. Set the subfolder to one of {self._folders()}.")
@@ -167,23 +174,26 @@ class _Repository:
         return [posixpath.basename(name) for name in self.files if posixpath.dirname(name) == folder]
 
     def _folders(self) -> str:
-        return text.some(sorted({posixpath.dirname(n) or "(none)" for n in self.files if n.endswith(SAFETENSORS)}), 8)
+        return text.some(sorted({posixpath.dirname(n) or "(none)" for n in self.files if n.endswith(_SAFE)}), 8)
 
     def _set(self, folder: str, variant: str, strict: bool) -> list[str]:
         """The files of the set in a folder: weights first, then its index and configs."""
         label = posixpath.join(self.repo_id, folder).rstrip("/")
         names = self._names(folder)
-        usable = [n for n in names if n.lower().endswith(SAFETENSORS) or (is_index(n) and ".bin." not in n)]
+        usable = [n for n in names if n.lower().endswith(_SAFE) or (is_index(n) and ".bin." not in n)]
         groups = group_files(usable, lambda name: self._index(posixpath.join(folder, name)))
-        groups = [group for group in groups if group.files and group.is_safetensors]
+        groups = [group for group in groups if group.files and (group.is_safetensors or group.is_gguf)]
         if not groups:
             elsewhere = f" Subfolders that have some: {self._folders()}." if self._folders() else ""
-            raise WeightliftError(f"{label} has no safetensors files, and pickles are not downloaded.{elsewhere}")
-        group = choose(groups, variant, label, strict)
+            raise WeightliftError(
+                f"{label} has no safetensors or GGUF files, and pickles are not downloaded.{elsewhere}"
+            )
+        group = choose(preferred(groups, variant), variant, label, strict)
         if group.fault or not set(group.files) <= set(names):
             raise WeightliftError(f"{label}: {group.fault or 'its index names files that are not in the repository.'}")
         files = (*group.files, *group.indexes, *(name for name in _CONFIGS if name in names))
-        return [posixpath.join(folder, name) for name in files]
+        towers = sorted(filter(is_tower, names), key=lambda name: ("f16" not in name.lower(), name))
+        return [posixpath.join(folder, name) for name in (*files, *towers[: group.is_gguf])]
 
     def _index(self, name: str) -> Index:
         from .download import download
@@ -214,7 +224,8 @@ def _from_cache(repository: Path, subfolder: str, revision: str, variant: str) -
     for commit in commits:
         with suppress(WeightliftError):
             found = find_set(repository / "snapshots" / commit / subfolder, variant)
-            if found.group.is_safetensors and not found.group.fault and all(path.is_file() for path in found.files):
+            is_safe = found.group.is_safetensors or found.group.is_gguf
+            if is_safe and not found.group.fault and all(path.is_file() for path in found.files):
                 return found
     return None
 

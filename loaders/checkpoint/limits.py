@@ -6,3 +6,4 @@ SHARDS = 10_000
 JSON_VALUES = 4_000_000
 NAME_LENGTH = 1_024
 DIMENSIONS = 16
+EXTENT = 2**62  # a tensor's values, or an offset

@@ -15,6 +15,7 @@ from ..common import Meter, Progress, WeightliftError, arguments, text
 from . import hub, safe_json
 from .discover import ShardSet, find_set
 from .filters import KeyFilter, Patterns
+from .gguf_tensor import stored_size
 from .lazy import FileTensor, LazyTensor, wrap
 from .reading import Contents, read_set
 from .spec import Spec
@@ -30,7 +31,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     Tensors are copy-on-write views of the files, or plain reads with `mmap=False`. Reading from a file
     that has changed since it was opened is refused. `subfolder`, `revision` and `variant` choose within
-    a folder or a Hub repository.
+    a folder or a Hub repository. A GGUF's quantized tensors are decoded to fp32.
     """
 
     shard_set: ShardSet | None
@@ -105,7 +106,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.spec.nbytes for tensor in self._contents.tensors.values())
+        return sum(map(stored_size, self._contents.tensors.values()))
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._contents.is_gguf
 
     @property
     def lazy(self) -> Mapping[str, LazyTensor]:
@@ -139,7 +144,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def read_all(self, progress: Progress | None = None) -> dict[str, torch.Tensor]:
         """Every tensor in memory of its own, read by several threads at once."""
-        meter, tensors = Meter(progress, self.nbytes), {}
+        meter, tensors = Meter(progress, sum(lazy.spec.nbytes for lazy in self.lazy.values())), {}
         files = {lazy.file for lazy in self.lazy.values() if isinstance(lazy, FileTensor)}
         cached = all(file.is_cached() for file in files)  # then readers beyond the cores only slow each other
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS) if cached else _READERS)

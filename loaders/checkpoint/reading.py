@@ -11,6 +11,7 @@ from ..families import describes_any
 from . import limits, safe_json, sniff
 from .discover import ShardSet
 from .files import WeightFile
+from .gguf_set import read_gguf, whole_set
 from .header import check_count, read_header
 from .index import Index
 from .lazy import FileTensor, HeldTensor, LazyTensor
@@ -29,6 +30,10 @@ class Contents:
     files: list[WeightFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stored_names: Collection[str] = ()
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(file.is_gguf for file in self.files)
 
 
 def read_set(found: ShardSet, mmap: bool) -> Contents:
@@ -58,6 +63,8 @@ def read_set(found: ShardSet, mmap: bool) -> Contents:
     if not holders:
         raise WeightliftError(f"{label} holds no tensors. Pick the file with the model's weights.")
     contents.tensors = {key: _decide(key, held, found) for key, held in holders.items()}
+    if contents.is_gguf:
+        contents.tensors = whole_set(contents.tensors, contents.metadata, len(contents.files), label)
     contents.stored_names = list(holders)
     if twice := [key for key, held in holders.items() if len(held) > 1]:
         contents.notes.append(f"in two shards, and taken from the one that the index names: {text.some(twice)}")
@@ -83,7 +90,7 @@ def _read_pickle(file: WeightFile, mmap: bool) -> Read:
     return {name: HeldTensor(tensor, file.label) for name, tensor in tensors.items()}, {}, notes
 
 
-_READERS = {"safetensors": _read_safetensors, "pickle": _read_pickle}
+_READERS = {"safetensors": _read_safetensors, "pickle": _read_pickle, "gguf": read_gguf}
 
 
 def _add_metadata(merged: dict[str, str], metadata: dict[str, str], label: str) -> None:

@@ -7,13 +7,13 @@ from ..common import WeightliftError
 SNIFF_BYTES = 256
 
 
-def container(start: bytes, label: str) -> Literal["safetensors", "pickle"]:
+def container(start: bytes, label: str) -> Literal["safetensors", "pickle", "gguf"]:
     """The kind of weight file that starts with these bytes; anything else is refused as what it is."""
     lowered = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not start:
         raise WeightliftError(f"{label} is empty (0 bytes). Download it again.")
     if start.startswith(b"GGUF"):
-        raise WeightliftError(f"{label} is a GGUF file. Use a GGUF loader, or download the safetensors version.")
+        return "gguf"
     if start[8:9] == b"{" and start[4:8] == bytes(4):
         return "safetensors"
     if lowered.startswith(b"version https://git-lfs"):

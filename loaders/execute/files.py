@@ -64,7 +64,8 @@ def write_plan(
                 output.write(name, tensor)
             del result, tensor  # one weight at a time
     written = f"wrote {text.count(len(output.files), 'file')}, {text.size(output.size)}: {destination.path.name}"
-    return output.files, [*plan.notes, *world.joined(errors).lines(), written]
+    errors = world.joined(errors)
+    return output.files, [*plan.notes, *plan.gguf_error(errors), *errors.lines(), written]
 
 
 @contextmanager

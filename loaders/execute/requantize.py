@@ -1,6 +1,6 @@
 """Quantizing a model that is already loaded, where only the weights that change are made anew."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -24,22 +24,25 @@ def plan_changes(
     executor: Executor,
     progress: Progress,
     reserved: int,
+    restored: Collection[str] = (),
 ) -> Plan:
     """A quantized weight keeps its LoRAs as it has them, unless it is rounded again; `patches_of` is told if it is.
 
     A merged weight that is not quantized gets the dtype that a GPU will hold it in, and so is rounded once.
+    The `restored` weights are a GGUF's own in place of their conversion, so each is made anew, whatever it becomes.
     """
     quantized = {name for name, tensor in component.tensors.items() if is_quantized(tensor)}
     unpatched = plan(component, {}, replace(policy, calibration=None)).steps if quantized else ()
     left = quantized - {step.name for step in unpatched if step.action == "quantize"}
-    patches = {n: own for n in component.tensors if n not in left and (own := patches_of(n, n in quantized))}
-    held = {name: held_dtype(name) for name in patches.keys() - quantized if held_dtype}
+    patches = {
+        n: own for n in component.tensors if n not in left and (own := patches_of(n, n in quantized or n in restored))
+    }
+    held = {name: held_dtype(name) for name in {*patches, *restored} - quantized if held_dtype}
     whole = plan(component, patches, replace(policy, dtypes={n: d for n, d in held.items() if is_wide_float(d)}))
     if whole.size_limit or (quantized - left and policy.max_error):
         whole = executor.measured(whole, progress, reserved=reserved)
-    return Plan(
-        [s for s in whole.steps if s.action == "quantize" or (_changes(s) and s.name not in quantized)], whole.notes
-    )
+    changed = {s.name for s in whole.steps if s.action == "quantize" or (_changes(s) and s.name not in quantized)}
+    return Plan([step for step in whole.steps if step.name in changed or step.name in restored], whole.notes)
 
 
 def _changes(step: Step) -> bool:
@@ -51,6 +54,7 @@ def describe(changes: Plan, stored: Stored, codec: Codec, before: int, after: in
     own, sizes = sum(step.codec == codec for step in changes.steps), f"{text.size(before)} -> {text.size(after)}"
     others = f" and {rest:,} to other formats" if (rest := len(stored.errors.snr_db) - own) > 0 else ""
     lines = [f"{text.count(own, 'layer')} to {codec.name}{others}: {sizes}, {stored.where}", *changes.notes]
+    lines += [f"rounded from the GGUF's own values: {line}" for line in changes.gguf_error(stored.errors)]
     if merged := sum(bool(step.patches) for step in changes.steps):
         lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the one rounding")
     if stored.replaces_other_strengths:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 _Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
+COMFY_PREFIX = "model.diffusion_model."
+_CONNECTOR = re.compile(r"(?:video|audio)_embeddings_connector\.")
 _T5_XXL_HIDDEN = 10240
 _UNQUANTIZED = {
     **{f"{prefix}encoder.layers.0.mlp.fc1.weight": "a CLIP" for prefix in ("", "text_model.")},
@@ -88,6 +90,26 @@ def text_encoder_names(names: Collection[str]) -> dict[str, str]:
     elif "encoder.embed_tokens.weight" in names and "shared.weight" not in names:
         rules = ((r"^encoder\.embed_tokens", "shared"),)
     return _renamed(names, rules)
+
+
+def saved_encoder_names(names: Collection[str]) -> dict[str, str]:
+    """The names by which ComfyUI knows a file, for those of the encoder that it built.
+
+    It tells Qwen3.5 and the smaller Qwen3-VL by transformers' names, and then shortens them. It takes LTX-2's
+    connectors from under the diffusion model's prefix.
+    """
+    is_vl = any(name.startswith("visual.deepstack_merger_list.") for name in names)
+    by_long_names = any(".linear_attn." in name for name in names) or (
+        is_vl and not any(name.startswith("model.layers.49.") for name in names)
+    )
+
+    def long_name(name: str) -> str:
+        if name.startswith("model.lm_head."):
+            return name.removeprefix("model.")
+        return re.sub(r"^visual\.", "model.visual.", re.sub(r"^model\.", "model.language_model.", name))
+
+    prefixed = {name: COMFY_PREFIX + name for name in names if _CONNECTOR.match(name)}
+    return {name: long_name(name) if by_long_names else name for name in names} | prefixed
 
 
 def _renamed(names: Collection[str], rules: Sequence[_Rule]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from ..families.names import has_inner_module
 from ..lora.stack import Stack
 from ..model.for_comfy import for_bake
 from ..model.for_diffusers import config_for
-from ..model.single_file import for_stock, stock_names
+from ..model.single_file import for_stock, stock_names, with_tokenizer
 from ..model.stored import StoredComponent
 from ..plan import Plan
 from ..quant.unmarked import assumed_packing, check_not_assumed
@@ -82,8 +82,12 @@ def bake(
 
 def _plan_model(recipe: Recipe, model: StoredComponent, stack: Stack, is_set: bool) -> Plan:
     """Only this pack reads a folder. A single file is for ComfyUI's own loaders too."""
-    names = {} if is_set and not recipe.layout else stock_names(model, recipe.layout, bool(recipe.format))
-    model = model if is_set else for_stock(model, names)
+    quantizes = bool(recipe.format) or model.is_gguf_quantized
+    names = {} if is_set and not recipe.layout else stock_names(model, recipe.layout, quantizes)
+    if not is_set:
+        model = for_stock(model, names)
+    elif model.checkpoint.is_gguf:  # the tokenizer is in its header
+        model = with_tokenizer(model, model.tensors)
     misread = (name for name in model.never_quantized if has_scales(model.tensors[name]))
     dtypes = {name: recipe.dtype or model.tensors[name].spec.dtype for name in misread}
     settings = {name: HeldTensor(value, "A LoRA") for name, value in stack.settings.items()}

@@ -2,26 +2,22 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from ..checkpoint.filters import KeyFilter
+from ..checkpoint.gguf_tensor import is_gguf_quantized
 from ..checkpoint.mapping import Checkpoint, Source
 from ..checkpoint.provenance import recorded_recipe
 from ..common import text
 from ..lora.stack import Lora, match_stack
+from ..model.gguf_formats import Target, convert_layers
 from ..model.pipeline import lacks_second_folder, with_second_folder
 from ..model.selection import select_layers
 from ..model.stored import StoredComponent
 from ..model.targets import encoders_target, target_of
 from ..quant import CODECS, DEFAULT
-from ..quant.codec import Codec
 from ..quant.weight import stored_bytes
-
-
-@cache
-def _encoded_bytes(codec: Codec, shape: tuple[int, ...]) -> int:
-    return sum(codec.pack(name, spec.empty("meta")).nbytes for name, spec in codec.parts(shape).items())
 
 
 class Inspection:
@@ -37,6 +33,7 @@ class Inspection:
     @property
     def notes(self) -> list[str]:
         weights, notes = self.weights, list(self.weights.notes)
+        notes += convert_layers(weights, weights.shapes, Target())[1]
         if unknown := weights.unknown_weights():
             notes.append(f"its family's table does not have {text.some(unknown)}")
         if weights.family and weights.family.second_folder and lacks_second_folder(weights):
@@ -47,13 +44,16 @@ class Inspection:
     @cached_property
     def bytes_by_format(self) -> dict[str, int]:
         """The model's size with the default layers in each format."""
-        weights, stored = self.weights, sum(self.weights.census().values())
+        weights = self.weights
+        # What a GGUF has quantized, and no format takes, comes out in 16 bits.
+        plain = {n: t.spec.nbytes if is_gguf_quantized(t) else stored_bytes(t) for n, t in weights.tensors.items()}
+        stored = sum(plain.values())
         if not weights.layers_to_quantize(KeyFilter()):
             return dict.fromkeys(CODECS, stored)
         shapes, sizes = weights.shapes, {}
         for format, codec in CODECS.items():
             chosen = select_layers(weights, shapes, codec, KeyFilter())[0].items()
-            gains = (stored_bytes(weights.tensors[name]) - _encoded_bytes(own, shapes[name]) for name, own in chosen)
+            gains = (plain[name] - own.nbytes(shapes[name]) for name, own in chosen)
             sizes[format] = stored - sum(gains)
         return sizes
 

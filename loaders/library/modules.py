@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import dropwhile
 
 import torch
 from torch import nn
 
 from ..checkpoint import lazy
+from ..checkpoint.gguf_tensor import reshaped
 from ..checkpoint.mapping import Source
 from ..checkpoint.spec import Spec, is_wide_float
 from ..common import Progress, WeightliftError, text
@@ -20,9 +22,9 @@ from ..families.companions import text_encoder_names
 from ..families.names import unwrapped
 from ..families.table import Layout
 from ..lora.sidecar import Sidecar
+from ..model.gguf_tokenizer import SENTENCEPIECE, TEKKEN
 from ..model.pipeline import second_folder_tensors, with_second_folder
 from ..model.stored import StoredComponent, missing_error
-from ..model.tokenizer import SENTENCEPIECE
 from ..plan import Step
 from ..quant.codec import DATA, SCALE
 from ..quant.linear import CastLinear, QuantizedLinear
@@ -79,7 +81,7 @@ def load_into(
             Sidecar(step.sidecars, wide).hook_into(module.get_submodule(path))
     assign(module, tensors)
     read_only = [_READ_ONLY] if any(map(lazy.is_read_only, stored.tensors.values())) else []
-    return "\n".join([*plan.notes, *stored.errors.lines(), *read_only])
+    return "\n".join([*plan.notes, *plan.gguf_error(stored.errors), *stored.errors.lines(), *read_only])
 
 
 def _quantized_layer(step: Step, tensors: dict[str, torch.Tensor]) -> QuantizedLinear | None:
@@ -111,7 +113,9 @@ def open_for(module: nn.Module, recipe: Recipe) -> StoredComponent:
     else:  # `bake` gives a text encoder the names and the tokenizer that ComfyUI needs
         own = {theirs: name for name, theirs in text_encoder_names(expected).items() if name not in weights.tensors}
         weights = replace(weights, tensors={own.get(name, name): t for name, t in weights.tensors.items()})
-        weights = _without(weights, [] if SENTENCEPIECE in expected else [SENTENCEPIECE])
+        weights = _without(weights, [name for name in (SENTENCEPIECE, TEKKEN) if name not in expected])
+    if weights.checkpoint.is_gguf:
+        weights = replace(weights, tensors={n: _with_ones(t, expected.get(n)) for n, t in weights.tensors.items()})
     given = {name: tensor for name, tensor in weights.tensors.items() if weights.is_kept(name, recipe.keys)}
     if missing := [names[0] for names in _tied(expected) if not any(name in given for name in names)]:
         raise missing_error(weights.label, missing)
@@ -134,6 +138,14 @@ def open_for(module: nn.Module, recipe: Recipe) -> StoredComponent:
             "Build it with only its parameters there, as accelerate's init_empty_weights does."
         )
     return weights
+
+
+def _with_ones(tensor: lazy.LazyTensor, like: torch.Tensor | None) -> lazy.LazyTensor:
+    """ggml drops a shape's leading ones, and has no scalars."""
+    if like is None or like.shape == tensor.spec.shape:
+        return tensor
+    stored, wanted = (tuple(dropwhile(lambda side: side == 1, shape)) for shape in (tensor.spec.shape, like.shape))
+    return reshaped(tensor, tuple(like.shape)) if stored == wanted else tensor
 
 
 def _layout_of(module: nn.Module, model: StoredComponent) -> Layout:

@@ -15,6 +15,7 @@ from ..common import Progress, WeightliftError, arguments
 from ..execute.executor import Executor
 from ..families.table import LAYOUTS, Layout
 from ..lora.stack import Lora, Stack, match_stack
+from ..model.gguf_formats import Target
 from ..model.pipeline import with_second_folder
 from ..model.runnable import runnable
 from ..model.stored import TEXT_ENCODER_PREFIXES, StoredComponent
@@ -32,6 +33,7 @@ class Recipe:
     With `strict`, a LoRA that does not apply in full is refused. A layer whose error is over `max_error` percent
     stays in full precision. With `size_gb`, the result is at most that size, and `format` is the floor.
     With a `calibration`, or the path of one, 4- and 6-bit formats are rounded with error feedback.
+    Without `format`, a GGUF's quantized layers get the narrowest formats that keep their error, unless `dtype` is set.
     """
 
     source: Source
@@ -103,7 +105,8 @@ class Recipe:
         given = self.calibration
         policy = Policy(
             keys=self.keys,
-            dtype=self.dtype,
+            dtype=self.dtype or model.one_dtype,
+            gguf=None if self.dtype or (self.layout == "diffusers" and model.linear is None) else Target(),
             dtypes=dtypes or {},
             codec=codec_named(self.format) if self.format else None,
             layers=KeyFilter(self.quantize_include, self.quantize_exclude),

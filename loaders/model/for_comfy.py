@@ -9,12 +9,12 @@ from ..checkpoint.filters import KeyFilter
 from ..checkpoint.lazy import HeldTensor
 from ..checkpoint.mapping import Checkpoint
 from ..common import WeightliftError, text
-from ..families.companions import needs_sentencepiece, text_encoder_names
+from ..families.companions import text_encoder_names
 from ..families.table import Layout, hidden_width
+from .gguf_encoder import describe
 from .pipeline import check_second_folder, with_markers, with_scheduler_settings, with_second_folder
 from .runnable import runnable
 from .stored import StoredComponent
-from .tokenizer import SENTENCEPIECE, sentencepiece_model
 
 
 def for_comfy(model: StoredComponent, keep_if_readable: bool = False) -> StoredComponent:
@@ -50,6 +50,10 @@ def for_comfy(model: StoredComponent, keep_if_readable: bool = False) -> StoredC
 
 def whole_model(checkpoint: Checkpoint, mmap: bool) -> StoredComponent:
     """A checkpoint's diffusion model, unless it is incomplete or ComfyUI has none like it."""
+    if what := describe(checkpoint):
+        raise WeightliftError(
+            f"{checkpoint.label} is {what}, not a diffusion model. A text encoder goes into Load Sharded Text Encoder."
+        )
     model = StoredComponent.of(checkpoint, unwrap=True)
     model.check_is_model()
     if model.family and not model.family.runs_in_comfy:
@@ -75,14 +79,11 @@ def encoder_for_comfy(checkpoint: Checkpoint) -> tuple[StoredComponent, list[str
         )
     encoder, changes = runnable(encoder)
     names = text_encoder_names(encoder.tensors)
-    return replace(encoder, tensors={names[name]: tensor for name, tensor in encoder.tensors.items()}), changes
-
-
-def tokenizer_tensors(checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """ComfyUI's own files carry the SentencePiece model as a tensor; a pipeline keeps it beside the encoder."""
-    found, needed = checkpoint.shard_set, SENTENCEPIECE not in tensors and needs_sentencepiece(tensors)
-    model = sentencepiece_model(found.folder, found.pipeline) if found and needed else None
-    return {SENTENCEPIECE: torch.frombuffer(bytearray(model), dtype=torch.uint8)} if model else {}
+    tensors = {names[name]: tensor for name, tensor in encoder.tensors.items()}
+    if checkpoint.is_gguf:  # or T5's decoder would be converted for nothing
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("decoder.")}
+        changes += [note for note in encoder.notes if note not in checkpoint.notes]
+    return replace(encoder, tensors=tensors), changes
 
 
 def with_settings(model: StoredComponent) -> StoredComponent:

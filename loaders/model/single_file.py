@@ -1,21 +1,19 @@
 """A baked single file, so that ComfyUI's own loaders read it as ours do."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-
-import torch
 
 from ..checkpoint.lazy import HeldTensor
 from ..common import WeightliftError
 from ..families import unet
-from ..families.companions import is_text_encoder, needs_sentencepiece, text_encoder_names, unquantized_encoder
+from ..families.companions import is_text_encoder, text_encoder_names, unquantized_encoder
 from ..families.named_only import SDXL
 from ..families.table import Layout
 from ..quant.weight import has_scales
 from .pipeline import V_PREDICTION, ZERO_TERMINAL_SNR
-from .stored import COMFY_PREFIX, StoredComponent
-from .tokenizer import SENTENCEPIECE, sentencepiece_model
+from .stored import StoredComponent
+from .tokenizer import tokenizer_tensors
 
 # Matrices that ComfyUI's models hold as they are in the file, or take apart as they load.
 _NOT_LAYERS = re.compile(
@@ -32,7 +30,6 @@ _CONVERTED = (
     ("conv_in.weight", "down_blocks.1.attentions.0.transformer_blocks.0.attn2.to_k.weight"),
     ("conv_in.weight", "down_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k.weight"),
 )
-_CONNECTOR = re.compile(r"(?:video|audio)_embeddings_connector\.")
 
 
 def stock_names(model: StoredComponent, layout: Layout | None, quantizes: bool) -> dict[str, str]:
@@ -65,15 +62,19 @@ def for_stock(model: StoredComponent, names: Mapping[str, str]) -> StoredCompone
     model = replace(
         model, never_quantized={old: reasons[new] for old in model.tensors if (new := names.get(old, old)) in reasons}
     )
-    found = model.checkpoint.shard_set
-    needed = is_text_encoder(shapes) and needs_sentencepiece(shapes) and SENTENCEPIECE not in shapes
-    if found and needed and (tokenizer := sentencepiece_model(found.folder, found.pipeline)):
-        held = HeldTensor(torch.frombuffer(bytearray(tokenizer), dtype=torch.uint8), model.label)
-        model = replace(model, tensors={**model.tensors, SENTENCEPIECE: held})
+    model = with_tokenizer(model, shapes)
     if V_PREDICTION in shapes and model.family is not SDXL:
         model = model.with_notes("ComfyUI's own loader reads that only for SDXL: after it, add ModelSamplingDiscrete")
     renamed = any(old != new for old, new in names.items())
     return model.with_notes("it gets ComfyUI's names, which that program's own loader needs") if renamed else model
+
+
+def with_tokenizer(model: StoredComponent, names: Collection[str]) -> StoredComponent:
+    """`names` are those that it will be written under."""
+    tensors = tokenizer_tensors(model.checkpoint, names) if is_text_encoder(names) else {}
+    return replace(
+        model, tensors={**model.tensors, **{name: HeldTensor(t, model.label) for name, t in tensors.items()}}
+    )
 
 
 def never_quantized(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
@@ -82,23 +83,3 @@ def never_quantized(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
         reason = f"ComfyUI's own loader cannot read {encoder[0]} quantized"
         return {name: reason for name in shapes if name.startswith(encoder[1])}
     return {name: "ComfyUI's own loader cannot read them quantized" for name in shapes if _NOT_LAYERS.search(name)}
-
-
-def saved_encoder_names(names: list[str]) -> dict[str, str]:
-    """The names by which ComfyUI knows a file, for those of the encoder that it built.
-
-    It tells Qwen3.5 and the smaller Qwen3-VL by transformers' names, and then shortens them. It takes LTX-2's
-    connectors from under the diffusion model's prefix.
-    """
-    is_vl = any(name.startswith("visual.deepstack_merger_list.") for name in names)
-    by_long_names = any(".linear_attn." in name for name in names) or (
-        is_vl and not any(name.startswith("model.layers.49.") for name in names)
-    )
-
-    def long_name(name: str) -> str:
-        if name.startswith("model.lm_head."):
-            return name.removeprefix("model.")
-        return re.sub(r"^visual\.", "model.visual.", re.sub(r"^model\.", "model.language_model.", name))
-
-    prefixed = {name: COMFY_PREFIX + name for name in names if _CONNECTOR.match(name)}
-    return {name: long_name(name) if by_long_names else name for name in names} | prefixed

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..checkpoint import safe_json
 from ..checkpoint.discover import PIPELINE_FILES
 from ..checkpoint.filters import KeyFilter
+from ..checkpoint.gguf_tensor import gguf_kind, is_gguf_quantized, stored_pieces
 from ..checkpoint.lazy import LazyTensor
 from ..checkpoint.mapping import Checkpoint
 from ..checkpoint.provenance import recorded_recipe
@@ -15,6 +18,7 @@ from ..checkpoint.reading import QUANT_METADATA
 from ..common import WeightliftError, text
 from ..families import detect, modules_of
 from ..families.blocks import block_of
+from ..families.companions import COMFY_PREFIX, is_text_encoder
 from ..families.completeness import missing_tensors, short_lists
 from ..families.experts import HIGH_NOISE, expert_named
 from ..families.names import is_adapter_key, unwrapped, weights_among
@@ -24,15 +28,15 @@ from ..families.wan_variants import WAN_ANIMATE_2
 from ..quant.codec import SCALE
 from ..quant.foreign import check_not_foreign
 from ..quant.header_markers import with_header_markers
-from ..quant.recognise import find_quantized
+from ..quant.recognise import find_quantized, main_dtype
 from ..quant.unmarked import check_unmarked
 from ..quant.unscaled import bare_layers, check_scales_present, mapped_scales
 from ..quant.weight import QuantizedWeight, stored_bytes
 from .component import Component
 from .convert import convert
+from .gguf_encoder import as_in_transformers
 from .row_order import ASSUMED, row_order
 
-COMFY_PREFIX = "model.diffusion_model."
 TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.embedders.", "text_encoders.", "text_encoder.")
 _PREFIXES = (
     *("", "model.model.", "diffusion_model.", "transformer.", "unet.", "model.", "net.", "net_ema."),
@@ -63,7 +67,8 @@ class StoredComponent(Component):
     def of(cls, checkpoint: Checkpoint, unwrap: bool | None = None) -> "StoredComponent":
         """`unwrap` takes training wrappers out of the names; by default only for a family that is known."""
         label, found, metadata = checkpoint.label, checkpoint.shard_set, checkpoint.metadata
-        stored = with_header_markers(checkpoint.lazy, checkpoint.stored_names, metadata, label)
+        lazy, tower, about_tower = as_in_transformers(checkpoint) if checkpoint.is_gguf else (checkpoint.lazy, None, [])
+        stored = with_header_markers(lazy, checkpoint.stored_names, metadata, label)
         metadata.pop(QUANT_METADATA, None)
         plain = {unwrapped(name): tensor for name, tensor in stored.items()}
         if unwrap is None and plain.keys() != stored.keys():
@@ -102,13 +107,27 @@ class StoredComponent(Component):
             config=config,
             stored_layout=model.layout,
             layout_is_assumed=layout is None,
-            files=(*checkpoint.files, *(scales.files if scales else ())),
-            notes=(*checkpoint.notes, *notes),
+            files=(*checkpoint.files, *(path for part in (scales, tower) if part for path in part.files)),
+            notes=(*checkpoint.notes, *about_tower, *notes),
         )
 
     @property
     def has_table(self) -> bool:
         return self.family is not None and bool(self.family.mappings)
+
+    @property
+    def is_gguf_quantized(self) -> bool:
+        return any(map(is_gguf_quantized, self.tensors.values()))
+
+    @property
+    def one_dtype(self) -> torch.dtype | None:
+        """For a GGUF, whose norms are in fp32: the dtype for all its floats, where they must have one.
+
+        A torch module needs that, and ComfyUI builds a whole text encoder in the dtype of a norm.
+        """
+        if not (self.checkpoint.is_gguf and (self.linear is not None or is_text_encoder(self.tensors))):
+            return None
+        return torch.bfloat16 if self.is_gguf_quantized else main_dtype(self.tensors)
 
     @property
     def stock_prefix(self) -> str:
@@ -220,7 +239,8 @@ class StoredComponent(Component):
         sizes: Counter[str] = Counter()
         for tensor in self.tensors.values():
             scaled = isinstance(tensor, QuantizedWeight) and f"scaled {tensor.codec.name}"
-            sizes[scaled or text.dtype_name(tensor.spec.dtype)] += stored_bytes(tensor)
+            kind = gguf_kind(next(stored_pieces(tensor)))
+            sizes[scaled or (kind and kind.name) or text.dtype_name(tensor.spec.dtype)] += stored_bytes(tensor)
         return dict(sizes.most_common())
 
     def summary(self) -> str:

@@ -15,6 +15,8 @@ READ_ONLY = (W4A4,)
 DEFAULT = E4M3
 UNPACKED = INT8_CONVROT
 """What a layer gets when it needs more than 4 or 6 bits."""
+NARROW = (W4A8, NVFP4, W6A8)
+"""Those under 8 bits: the narrowest first, and of two alike the more exact."""
 
 
 def codec_named(name: str) -> Codec:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -157,6 +157,10 @@ class Codec:
     def parts(self, shape: tuple[int, ...]) -> dict[str, Spec]:
         raise NotImplementedError
 
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Of a weight's parts as they are stored."""
+        return _nbytes(self, shape)
+
     def encode(self, values: torch.Tensor, out: Parts, rounding: Rounding) -> None:
         """Round fp32 rows into the same rows of the parts. It may overwrite `values`, and never waits for a device."""
         raise NotImplementedError
@@ -187,6 +191,11 @@ class Codec:
     def options(self, fast_matmul: bool) -> dict[str, Any]:
         """The layer's `comfy_quant`. With `fast_matmul`, ComfyUI also quantizes activations on hardware that can."""
         return {"format": self.host_name} | ({} if fast_matmul else {EXACT_MATMUL: True})
+
+
+@cache
+def _nbytes(codec: Codec, shape: tuple[int, ...]) -> int:
+    return sum(codec.pack(name, spec.empty("meta")).nbytes for name, spec in codec.parts(shape).items())
 
 
 def check_shapes(stored: Mapping[str, Spec], expected: Mapping[str, Spec]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.gguf_tensor import stored_size
 from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor, Stage
 from ..checkpoint.spec import Spec, is_wide_float
 from ..common import WeightliftError, text
@@ -122,9 +123,7 @@ def has_scales(tensor: LazyTensor) -> bool:
 
 
 def stored_bytes(tensor: LazyTensor) -> int:
-    return sum(
-        part.spec.nbytes for part in (tensor.parts.values() if isinstance(tensor, QuantizedWeight) else [tensor])
-    )
+    return sum(map(stored_size, tensor.parts.values() if isinstance(tensor, QuantizedWeight) else [tensor]))
 
 
 def runs_fast(tensor: LazyTensor) -> bool:

@@ -16,9 +16,11 @@ from ...loaders.common import Progress
 if TYPE_CHECKING:
     from ...loaders.execute.cache import Cache
     from ...loaders.execute.executor import Executor
+    from ...loaders.model.gguf_formats import Target
     from ...loaders.quant.codec import Codec
 
 _BAR_STEPS = 1000
+_FOR_SAMPLING = 0.15  # of a card
 
 
 def progress_bar() -> Progress:
@@ -109,6 +111,25 @@ def can_hold(dtype: torch.dtype, device: torch.device) -> bool:
 
 def require_codec(codec: "Codec", label: str) -> None:
     codec.check_runs_in(comfy.quant_ops.QUANT_ALGOS, label)
+
+
+def gguf_target(device: torch.device) -> "Target":
+    """The narrow formats that this host runs, and the card's memory less what sampling needs.
+
+    It goes by all of the card, not by what is free, so that every run converts a file alike.
+    """
+    from ...loaders.model.gguf_formats import Target
+    from ...loaders.quant import NARROW
+
+    def runs(codec: "Codec") -> bool:
+        held = all(can_hold(part.dtype, device) for part in codec.parts((256, 256)).values())
+        return held and codec.host_name in comfy.quant_ops.QUANT_ALGOS
+
+    management, formats = comfy.model_management, tuple(filter(runs, NARROW))
+    if device.type == "cpu":
+        return Target(formats, is_known=True)
+    total = management.get_total_memory(device)
+    return Target(formats, int(total - max(management.minimum_inference_memory(), _FOR_SAMPLING * total)), True)
 
 
 def has_fast_matmul(codec: "Codec", device: torch.device) -> bool:

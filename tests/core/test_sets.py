@@ -195,7 +195,6 @@ def test_cut_off_pickle(tmp_path, zipped):
         (b"\n<!DOCTYPE html><html>Sign in</html>", "HTML page"),
         (b'{"error": "Unauthorized"}', "JSON text"),
         (bytes(500), "unfinished download"),
-        (b"GGUF\x03\x00\x00\x00" + bytes(9), "GGUF"),
         (b"abc", "cut short"),
     ],
 )

@@ -17,6 +17,7 @@ DIFFER_BY_MODE = {
         "test_other_packs",
         "test_schedules",
         "test_readers",
+        "test_gguf",
         "test_interruptions",
     ),
     "high": ("test_loading", "test_offload"),

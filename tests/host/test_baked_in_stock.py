@@ -173,7 +173,7 @@ def stock_encoder(kind, tensors):
 
 @pytest.mark.parametrize("kind", [kind.name for kind in comfy.sd.TEModel])
 def test_each_text_encoder_is_read_by_stock_as_it_was_quantized_or_is_refused(tmp_path, kind):
-    from weightlift.loaders.model.single_file import saved_encoder_names
+    from weightlift.loaders.families.companions import saved_encoder_names
 
     plain = stock_encoder(kind, architectures.zeros(CLUES[kind]))[0]
     lazy = (

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 import samples
@@ -99,9 +100,6 @@ def test_other_things_are_refused_as_what_they_are(models):
         host.load(host.put("checkpoints", "t5.safetensors", {"shared.weight": torch.zeros(4, 4)}))
     with answers.refused("what.safetensors is not a diffusion model"):
         host.load(host.put("checkpoints", "what.safetensors", {"fc.weight": torch.zeros(4, 4)}))
-    (models / "checkpoints" / "q4.gguf").write_bytes(b"GGUF\x03" + bytes(64))
-    with answers.refused("q4.gguf is a GGUF file"):
-        host.load("q4.gguf")
 
 
 def quantized_file(weights, scale_of, leaf="weight_scale", dtype=FP8, options=None):
@@ -233,7 +231,8 @@ def test_listing(models, wan):
         host.load(folders.list_models()[0])
     for kind in ("diffusion_models", "checkpoints"):
         host.put(kind, "same.safetensors", wan if kind == "checkpoints" else {"other": torch.zeros(1)})
-    (models / "diffusers" / "loop").symlink_to(models / "diffusers")
+    with suppress(OSError):  # most of Windows makes no links
+        (models / "diffusers" / "loop").symlink_to(models / "diffusers")
     assert folders.list_models() == ["checkpoints/same.safetensors", "same.safetensors"]
     assert host.load("checkpoints/same.safetensors").model_size() > 1e6
 
@@ -258,9 +257,9 @@ def test_a_folders_own_name_is_no_way_out(models, wan, joint):
 
 def test_links_in_and_to_the_model_folders_are_followed(models, wan):
     files.save(models.parent / "disk" / "video" / "wan.safetensors", wan)
-    (models / "diffusion_models" / "linked").symlink_to(models.parent / "disk" / "video")
+    files.link(models / "diffusion_models" / "linked", models.parent / "disk" / "video")
     (models / "checkpoints").rmdir()
-    (models / "checkpoints").symlink_to(models.parent / "disk")
+    files.link(models / "checkpoints", models.parent / "disk")
     for name in ("linked/wan.safetensors", "video/wan.safetensors", "checkpoints/video/wan.safetensors"):
         answers.assert_same(host.weights_of(host.load(name)), wan)
 

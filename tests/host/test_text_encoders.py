@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from support import answers, encoders, files, host, kitchen, quantized, served
 from support.matrix import cases
 from weightlift import Recipe, bake
-from weightlift.loaders.model.single_file import saved_encoder_names
+from weightlift.loaders.families.companions import saved_encoder_names
 
 QUERY = "model.layers.1.self_attn.q_proj"
 

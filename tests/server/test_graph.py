@@ -2,6 +2,7 @@
 
 import os
 
+import gguf_samples
 import graphs
 import pytest
 import torch
@@ -235,3 +236,16 @@ def test_the_manuals_client(server, capsys, monkeypatch):
     assert all(
         part in printed for part in ("3 files", "x0.80", "40 layers to fp8_e4m3fn", "6.0 GB budget", "wrote 1 file")
     )
+
+
+def test_a_gguf_is_listed_where_people_keep_it_and_runs_with_the_four_nodes(server):
+    weights, loras = served.sample_files("wan")
+    exact = gguf_samples.write(server.base / "models/unet/wan-Q8_0.gguf", weights, "Q8_0", split_max_tensors=60)
+    gguf_samples.write(server.base / "models/clip/t5-Q8_0.gguf", {"a.weight": torch.ones(64, 64)}, "Q8_0")
+    for node, name in (("Checkpoint", "wan-Q8_0-00001-of-00003.gguf"), ("TextEncoder", "t5-Q8_0.gguf")):
+        (inputs,) = server.call(f"/object_info/WeightliftLoadSharded{node}").popitem()[1]["input"]["required"].values()
+        assert [own for own in inputs[1]["options"] if own.endswith(".gguf")] == [name]
+    merged = {name: tensor.float() for name, tensor in answers.merged(exact, *loras).items()}
+    files.save(server.base / "models/diffusion_models/from_gguf.safetensors", merged)
+    found = served.latent(server, graphs.load("wan-Q8_0-00002-of-00003.gguf"), *served.four_nodes("wan")[1:])
+    assert answers.error(found, served.latent(server, served.unet("from_gguf.safetensors"))) < 0.05

@@ -1,10 +1,10 @@
-"""A pytest plugin: under CI=true, a skip fails unless it is about a real GPU, Windows or the layouts folder."""
+"""A pytest plugin: under CI=true, a skip fails unless it is about what the test command cannot install."""
 
 import os
 
 import pytest
 
-_ALLOWED = ("real GPU", "only Windows", "shared/layouts")
+_ALLOWED = ("real GPU", "only Windows", "shared/layouts", "needs micromamba", "WEIGHTLIFT_TEST_GGUF_PACK")
 
 
 def _strict(report):

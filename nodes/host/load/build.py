@@ -11,6 +11,7 @@ import comfy.model_patcher
 import torch
 
 from ....loaders.checkpoint import lazy
+from ....loaders.checkpoint.gguf_tensor import is_gguf_quantized
 from ....loaders.checkpoint.spec import is_wide_float
 from ....loaders.common import Progress, text
 from ....loaders.common.torch_modes import Unallocated
@@ -25,11 +26,11 @@ from ....loaders.quant.codec import OPTIONS
 from ....loaders.quant.weight import QuantizedWeight, has_scales, is_quantized, pieces, stored_codec
 from .. import session
 from ..contract import Patcher
-from ..model import dtypes, views
+from ..model import dtypes, gguf_originals, views
 from ..model.layers import PREFIX, multiply_exactly, owned, owner, put, takes_quantized
 from ..model.patcher import over_views
 from ..model.source import DEQUANTIZED
-from .detect import Detected, detect_diffusers, detect_native, translate_host_errors
+from .detect import Detected, detect_diffusers, detect_native, has_native_names, translate_host_errors
 from .fill import fill
 from .prediction import UNREAD_MARKERS, apply_markers
 
@@ -54,24 +55,31 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
     for tensor in weights.tensors.values():
         if dtype is None and (codec := stored_codec(tensor)):
             session.require_codec(codec, weights.label)
-    made = plan(weights, {}, _policy(weights, dtype, device, keep_quantized=True))
-    tensors = read_tensors(made, views.is_dynamic(device), progress)
     beside = {name: own.load() for name, own in weights.others.items() if _BESIDE.match(name) or own.spec.nbytes <= 64}
-    detected = detect_native(tensors, beside, weights.metadata)
+    detected = None
+    if not weights.is_gguf_quantized or has_native_names(weights, beside):
+        made = plan(weights, {}, _policy(weights, dtype, device, keep_quantized=True))
+        tensors, converted = read_tensors(made, views.is_dynamic(device), progress)
+        detected = detect_native(tensors, beside, weights.metadata)
     if detected is None:
         # The host's maps would drop scales, and they write to the tensors that they are given.
         made = plan(weights, {}, _policy(weights, dtype, device, keep_quantized=False))
-        tensors = read_tensors(made, False, progress)
+        tensors, converted = read_tensors(made, False, progress)
         tensors = {name: tensor.clone() if lazy.is_read_only(tensor) else tensor for name, tensor in tensors.items()}
         detected = detect_diffusers(tensors, weights.label)
     # The host may rename tensors, so a quantized weight is found again by its `comfy_quant` tensor.
     quantized = {id(tensors[step.part_name(OPTIONS)]): _result(step, tensors) for step in made.steps if step.codec}
     notes, options = [whereabouts(made.tasks, tensors, session.use_mmap())], views.disk_options(tensors)
+    if weights.is_gguf_quantized:
+        notes = [converted[0]]
+    # Held until they are found again, so that no other tensor takes an id.
+    from_gguf = {id(t := tensors[s.name]): (t, s.source) for s in made.steps if is_gguf_quantized(s.source)}
     del tensors
     built, compute = _choose_dtypes(detected, dtype, device)
     model = _unfilled_model(detected, weights.prefix, beside)
     stock_type = model.model_type
     given = detected.config.process_unet_state_dict(detected.tensors)
+    originals = {PREFIX + key: from_gguf[id(tensor)][1] for key, tensor in given.items() if id(tensor) in from_gguf}
     given = detected.unused | fill(model.diffusion_model, given, quantized, built, compute, weights.label)
     taken = {*apply_markers(model, {*beside, *weights.tensors}), *filter(_BESIDE.match, (*beside, *given))}
     taken -= {name for name in taken if name.startswith("cc_") and not hasattr(model, "cc_projection")}
@@ -79,16 +87,17 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
     notes += [UNREAD_MARKERS] if model.model_type != stock_type else []
     check_unused(unused, dict(model.diffusion_model.named_modules()), weights)
     notes[0] = f"{type(detected.config).__name__}, computing in {text.dtype_name(compute)}; {notes[0]}"
-    del detected, given  # so that a weight which is replaced below is freed
+    del detected, given, from_gguf  # so that a weight which is replaced below is freed
 
     if device.type != "cpu" and (rounded := dtypes.spare_wide_layers(model.diffusion_model, compute)):
         notes.append(f"{text.count(rounded, 'large 16-bit weight')} held in FP8 on the device, as by stock's loader")
     offload_device = comfy.model_management.unet_offload_device()
     patcher = over_views(comfy.model_patcher.CoreModelPatcher(model, device, offload_device, **options))
     multiply_exactly(patcher)
+    gguf_originals.remember(patcher, originals)
     patcher.set_attachments(DEQUANTIZED, sum(has_scales(step.source) and not step.codec for step in made.steps))
     notes += downcast(patcher, "auto", progress)
-    return Built(patcher, unused, taken, [*notes, *changes, *made.notes])
+    return Built(patcher, unused, taken, [*notes, *changes, *made.notes, *converted[1:]])
 
 
 def _unfilled_model(detected: Detected, prefix: str, beside: dict[str, torch.Tensor]) -> Any:
@@ -111,9 +120,13 @@ def _result(step: Step, tensors: dict[str, torch.Tensor]) -> QuantizedWeight:
     return QuantizedWeight(step.name, step.codec, step.source.spec, parts, step.options)
 
 
-def read_tensors(made: Plan, dynamic: bool, progress: Progress) -> dict[str, torch.Tensor]:
-    storage = "auto" if session.use_mmap() else "ram"
-    return store_plan(made, storage, session.cache(dynamic), Executor("cpu"), progress)[1].tensors
+def read_tensors(made: Plan, dynamic: bool, progress: Progress) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """With the lines of a report for a GGUF. Its conversion always goes to the cache, and so outlasts a restart."""
+    if not any(is_gguf_quantized(step.source) for step in made.steps):
+        storage = "auto" if session.use_mmap() else "ram"
+        return store_plan(made, storage, session.cache(dynamic), Executor("cpu"), progress)[1].tensors, []
+    stored = store_plan(made, "disk", session.cache(dynamic), session.executor(), progress)[1]
+    return stored.tensors, [f"the converted weights are {stored.where}", *made.gguf_error(stored.errors)]
 
 
 def downcast(patcher: Patcher, storage: str, progress: Progress | None) -> list[str]:
@@ -145,7 +158,7 @@ def _policy(weights: Component, asked: torch.dtype | None, device: torch.device,
             own[name] = asked or torch.bfloat16
         elif has_scales(tensor) and (asked or not (keep_quantized and is_quantized(tensor))):
             own[name] = asked or exact or tensor.spec.dtype
-    return Policy(dtype=asked, dtypes=own)
+    return Policy(dtype=asked, dtypes=own, gguf=session.gguf_target(device) if keep_quantized and not asked else None)
 
 
 def _choose_dtypes(

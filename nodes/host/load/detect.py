@@ -9,6 +9,7 @@ import torch
 
 from ....loaders.common import text
 from ....loaders.model.mismatch import ModelMismatchError, check_fused_parts
+from ....loaders.model.stored import StoredComponent
 
 
 @dataclass
@@ -34,6 +35,15 @@ def detect_native(
         if config := translate_host_errors(ask, beside | rest | candidate, "", metadata=metadata):
             return Detected(config, dict(candidate), rest)
     return None
+
+
+def has_native_names(model: StoredComponent, beside: dict[str, torch.Tensor]) -> bool:
+    """From shapes alone, before a long conversion. A model that the host knows by no names is refused."""
+    zeros = {name: torch.zeros((), dtype=t.spec.dtype).expand(t.spec.shape) for name, t in model.tensors.items()}
+    if detect_native(zeros, beside, model.metadata):
+        return True
+    detect_diffusers({name: tensor.spec.empty("meta") for name, tensor in model.tensors.items()}, model.label)
+    return False
 
 
 def detect_diffusers(tensors: dict[str, torch.Tensor], label: str) -> Detected:

@@ -1,6 +1,7 @@
 """CLIP and VAE objects, built by the host's loaders from our tensors and checked for completeness."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,18 +9,22 @@ import comfy.model_management
 import comfy.sd
 import torch
 
+from ....loaders.checkpoint.gguf_tensor import is_gguf_quantized
 from ....loaders.checkpoint.lazy import LazyTensor
 from ....loaders.checkpoint.mapping import Checkpoint
 from ....loaders.checkpoint.tracker import LoadTracker
 from ....loaders.common import Progress, WeightliftError, text
-from ....loaders.families.companions import vae_names
-from ....loaders.model.for_comfy import encoder_for_comfy, tokenizer_tensors
+from ....loaders.families.companions import saved_encoder_names, vae_names
+from ....loaders.model.for_comfy import encoder_for_comfy
 from ....loaders.model.stored import missing_error
-from ....loaders.plan import Policy, plan
+from ....loaders.model.tokenizer import tokenizer_tensors
+from ....loaders.plan import Plan, Policy, plan
 from ....loaders.quant.weight import QuantizedWeight
 from .. import session
-from ..model import layers, views
+from ..contract import Patcher
+from ..model import gguf_originals, layers, views
 from ..model.patcher import over_views
+from . import towers
 from .build import read_tensors
 
 # Parameters that many encoders' files lack, and that encoding does not need.
@@ -38,14 +43,22 @@ def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, 
     """`notes` gets a line for each change that the stored weights needed."""
     label = " + ".join(checkpoint.label for checkpoint in checkpoints)
     dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
-    parts = [_encoder_tensors(checkpoint, dynamic, progress, notes) for checkpoint in checkpoints]
+    planned = [_planned(checkpoint, notes) for checkpoint in checkpoints]
+    parts = []
+    for made, tokenizer in planned:
+        tensors, converted = read_tensors(made, dynamic, progress)
+        parts.append(tensors | tokenizer)
+        notes += [*made.notes, *converted] if converted else []
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
     # The host writes into its options, so its default ones would carry one encoder's settings over to the next.
-    return _checked(
+    clip = _checked(
         lambda: comfy.sd.load_text_encoder_state_dicts(parts, _embeddings(), clip_type, model_options={}),
         (tensor for part in parts for tensor in part.values()),
         f"{label} (as type {kind})",
     )
+    _remember_originals(clip.patcher, [made for made, _ in planned])
+    notes += ["it has no vision tower, so it takes no pictures"] if towers.lacks_tower(clip.patcher.model) else []
+    return clip
 
 
 def load_vae(checkpoint: Checkpoint) -> Any:
@@ -86,16 +99,29 @@ def _embeddings() -> list[str]:
     return list(map(str, session.model_folders("embeddings")))
 
 
-def _encoder_tensors(
-    checkpoint: Checkpoint, dynamic: bool, progress: Progress, notes: list[str]
-) -> dict[str, torch.Tensor]:
+def _planned(checkpoint: Checkpoint, notes: list[str]) -> tuple[Plan, dict[str, torch.Tensor]]:
+    """An encoder's plan, and its tokenizer. Whatever they refuse comes before any weight is read."""
     renamed, changes = encoder_for_comfy(checkpoint)
     notes += changes
-    made = plan(renamed, {}, Policy(dtypes=to_dequantize(renamed.tensors)))
+    target = session.gguf_target(comfy.model_management.text_encoder_device())
+    made = plan(renamed, {}, Policy(dtype=renamed.one_dtype, dtypes=to_dequantize(renamed.tensors), gguf=target))
     for codec in {step.codec for step in made.steps if step.codec}:
         session.require_codec(codec, checkpoint.label)
-    tensors = read_tensors(made, dynamic, progress)
-    return tensors | tokenizer_tensors(checkpoint, tensors)
+    return made, tokenizer_tensors(checkpoint, renamed.tensors)
+
+
+def _remember_originals(patcher: Patcher, plans: Sequence[Plan]) -> None:
+    """Two encoders may have the same names, and then their shapes tell them apart."""
+    sources = defaultdict[tuple[str, tuple[int, ...]], list[LazyTensor]](list)
+    for step in (step for made in plans for step in made.steps if is_gguf_quantized(step.source)):
+        sources[step.name, step.spec.shape].append(step.source)
+    for encoder, _ in patcher.model.named_children() if sources else ():
+        prefix = f"{encoder}.transformer."
+        shapes = {
+            k.removeprefix(prefix): tuple(t.shape) for k, *_, t in layers.owned(patcher.model) if k.startswith(prefix)
+        }
+        found = {name: sources[stored, shapes[name]] for name, stored in saved_encoder_names(shapes).items()}
+        gguf_originals.remember(patcher, {prefix + name: own[0] for name, own in found.items() if len(own) == 1})
 
 
 def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: str) -> Any:
@@ -112,6 +138,7 @@ def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: st
     model = patcher.model if patcher else torch.nn.Module()
     unbuilt = [f"{path}.weight" for path, module in model.named_modules() if layers.unbuilt(module, torch.float32)]
     missing = [name for name in (*tracker.unfilled(model), *unbuilt) if not _OPTIONAL.search(name)]
+    missing = towers.take_out_missing(model, missing, label)
     if patcher is None or 2 * len(missing) > len(list(model.parameters())):
         lacking = f" (it would need {text.some(missing, 1)})" if missing else ""
         raise UnknownPartError(f"{label} is not one that this ComfyUI knows{lacking}. {_REMEDY}")

@@ -79,8 +79,8 @@ def fill(
 def _fits(shape: tuple[int, ...], needed: tuple[int, ...], weight: QuantizedWeight | None) -> bool:
     if shape == needed or math.prod(shape) == 1 == math.prod(needed):
         return True
-    if weight is None:
-        return False
+    if weight is None:  # a GGUF may have lost leading ones
+        return (1,) * (len(needed) - len(shape)) + tuple(shape) == needed
     # Only the host knows how an unknown format is padded. Later hosts store a bank of experts as one matrix.
     as_matrix = len(needed) == 3 and shape == (needed[0] * needed[1], needed[2])
     return not weight.codec.decodes or as_matrix or shape == weight.codec.padded(needed)

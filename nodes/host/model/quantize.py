@@ -13,13 +13,14 @@ from ....loaders.execute.storage import store_plan
 from ....loaders.lora.patch import Patches
 from ....loaders.model.component import Component
 from ....loaders.plan import Plan, Policy
+from ....loaders.quant.codec import DATA
 from ....loaders.quant.error import Errors
 from ....loaders.quant.weight import is_quantized
 from .. import session
 from ..contract import Patcher
 from ..lora import sidecars
 from ..lora.stock import from_host
-from . import dtypes, layers
+from . import dtypes, gguf_originals, layers
 from .patcher import independent_clone
 from .source import DEQUANTIZED, FORMAT, OFFLOAD
 from .tree import replace_layers
@@ -102,11 +103,13 @@ def _quantize(
     assert policy.codec is not None
     before, executor, progress = patcher.model_size(), session.executor(), session.progress_bar()
     held, reserved = None if patcher.load_device.type == "cpu" else held_dtype, sum(sidecars.sizes(patcher).values())
-    changes = plan_changes(component, patches_of, held, policy, executor, progress, reserved)
+    wanted = component.layers_to_quantize(policy.layers)
+    component, restored = gguf_originals.restored(patcher, prefix, component, wanted)
+    changes = plan_changes(component, patches_of, held, policy, executor, progress, reserved, restored)
     for codec in {step.codec for step in changes.steps if step.codec}:
         session.require_codec(codec, component.label)
     changes, stored = store_plan(changes, storage, session.cache(patcher.is_dynamic()), executor, progress)
-    _install(patcher, prefix, changes, stored.tensors, operations)
+    _install(patcher, prefix, changes, stored.tensors, operations, restored)
     if stored.errors.snr_db:
         patcher.set_attachments(FORMAT, policy.codec.name)
     lines = describe(changes, stored, policy.codec, before, patcher.model_size())
@@ -115,24 +118,34 @@ def _quantize(
     return Quantized(patcher, stored.errors, lines + stored.errors.lines())
 
 
-def _install(patcher: Patcher, prefix: str, changes: Plan, tensors: dict[str, torch.Tensor], operations: Any) -> None:
-    """Move the results out of `tensors` into the model, in place of the LoRAs that are merged into them."""
+def _install(
+    patcher: Patcher, prefix: str, changes: Plan, tensors: dict[str, torch.Tensor], operations: Any, restored: set[str]
+) -> None:
+    """Move the results out of `tensors` into the model, in place of the LoRAs that are merged into them.
+
+    The `restored` layers may hold a GGUF's conversion, so they need a new layer for 16 bits too.
+    """
     replacements = {}
-    for step in sorted(changes.steps, key=lambda step: step.codec is not None):  # a bias, before its layer takes it
+    for step in sorted(changes.steps, key=lambda step: step.name.endswith(DATA)):  # a bias, before its layer takes it
         layer, name = layers.owner(patcher, prefix + step.name)
         if step.patches:
             patcher.patches.pop(prefix + step.name, None)
-        if step.codec is None:
+        if step.codec is None and step.name not in restored:
             if step.spec.dtype != step.source.spec.dtype and dtypes.is_cast_at_use(layer, name):
                 layer.comfy_cast_weights = True
             layers.put(layer, name, tensors.pop(step.name))
             continue
         new = replacements[id(layer)] = operations.Linear(*reversed(step.spec.shape), bias=False)
-        layers.put_quantized(new, step.name, step.parts(), tensors)
+        if step.codec:
+            layers.put_quantized(new, step.name, step.parts(), tensors)
+        else:
+            new.load_state_dict({DATA: tensors.pop(step.name)}, strict=False, assign=True)
         new.bias = layer.bias
         vars(new).update(bias_comfy_model_dtype=getattr(layer, "bias_comfy_model_dtype", None), training=False)
         layers.stop_multiplying_exactly(patcher, prefix + step.name)
     replace_layers(patcher, replacements)
-    sidecars.remove_constant(patcher, [prefix + step.name for step in changes.steps if is_quantized(step.source)])
+    with_sidecars = [step for step in changes.steps if is_quantized(step.source) or step.name in restored]
+    sidecars.remove_constant(patcher, [prefix + step.name for step in with_sidecars])
+    gguf_originals.forget(patcher, [prefix + step.name for step in changes.steps])
     layers.multiply_exactly(patcher)
     patcher.size = 0

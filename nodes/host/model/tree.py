@@ -182,5 +182,5 @@ def check_ordinary(key: str, tensor: torch.Tensor) -> None:
     if type(tensor) not in (torch.Tensor, nn.Parameter) and not hasattr(tensor, "__tensor_flatten__"):
         raise WeightliftError(
             f"{key} is a {type(tensor).__name__}, another pack's kind of weight (GGUF?). "
-            "Use this node with a model from a safetensors file."
+            "Load the model with Load Sharded Checkpoint, which reads GGUF too."
         )

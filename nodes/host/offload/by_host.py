@@ -14,7 +14,7 @@ from ....loaders.offload.blocks import find_blocks
 from ....loaders.offload.placement import Options
 from .. import session
 from ..contract import Patcher
-from ..model import layers
+from ..model import gguf_originals, layers
 from .merged import merge
 
 
@@ -40,6 +40,7 @@ def merge_once(clone: Patcher, storage: str, room: int) -> list[str]:
         for key in keys:
             comfy.utils.set_attr(clone.model, key, merged.tensors.pop(key))
             del clone.patches[key]
+        gguf_originals.forget(clone, keys)
         clone.patches_uuid, clone.size = uuid.uuid4(), 0
         lines.append(f"LoRAs were merged once into {text.count(len(keys), 'weight')}, {merged.where}")
     return lines

@@ -1,0 +1,119 @@
+"""Which of ComfyUI's formats each quantized layer of a GGUF goes to. It works from the header alone."""
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ..checkpoint.gguf_tensor import is_gguf_quantized, stored_size
+from ..common import text
+from ..families.companions import unquantized_encoder
+from ..families.precision import is_measured_by_host
+from ..quant import NARROW, UNPACKED
+from ..quant.codec import Codec
+from ..quant.gguf_error import FORMAT_DB, added_db, stored_db
+from .component import Component
+from .selection import nearest_fitting
+from .single_file import never_quantized
+
+MOST_ADDED_DB = 1.5
+# ComfyUI reads the tables without a call, and renames an output head without its scales.
+_READ_RAW = re.compile(r"relative_attention_bias|pos_embed|position_embedding|^lm_head\.")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the converted model is to run."""
+
+    formats: tuple[Codec, ...] = tuple(codec for codec in NARROW if codec.host_version == Codec.host_version)
+    """Those of `NARROW` that it has; by default, the oldest ComfyUI's."""
+    room: int = 0
+    """The bytes that its card has for weights; 0 where there is no card to fit."""
+    is_known: bool = False
+
+
+def convert_layers(
+    component: Component, shapes: Mapping[str, tuple[int, ...]], target: Target
+) -> tuple[dict[str, Codec], list[str]]:
+    """The codec of each weight to convert, and notes. `shapes` are the weights' once their LoRAs are merged."""
+    tensors = component.tensors
+    if not any(map(is_gguf_quantized, tensors.values())):
+        return {}, []
+    ladders = _ladders(component, shapes, target.formats)
+    stored, chosen = sum(map(stored_size, tensors.values())), {name: own[-1] for name, own in ladders.items()}
+
+    def size(codecs: Mapping[str, Codec]) -> int:
+        return sum(codecs[n].nbytes(shapes[n]) if n in codecs else tensor.spec.nbytes for n, tensor in tensors.items())
+
+    notes, exact = [], size(chosen)
+    if stored <= target.room < exact:
+        floor = {name: own[0] for name, own in ladders.items()}
+        if (spare := target.room - size(floor)) >= 0:
+            chosen = floor | _raised(component, shapes, ladders, spare)
+            notes.append(f"some layers have fewer bits, so that it fits your card, as {text.size(exact)} would not")
+        else:
+            notes.append("the GGUF would fit your card, and no mix of these formats does, so a part is offloaded")
+    if not target.is_known:
+        later = {name: own[-1] for name, own in _ladders(component, shapes, NARROW).items()}
+        if size(later) < 0.95 * exact:
+            best = Counter(codec for codec in later.values() if codec.bits < 8).most_common(1)[0][0]
+            notes.append(
+                f"the loader makes {text.size(size(later))} of it in ComfyUI {best.host_version}, with {best.name}"
+            )
+    counts = Counter(codec.name for codec in chosen.values())
+    made = ", ".join(f"{text.count(layers, 'layer')} to {name}" for name, layers in counts.most_common())
+    sizes = f"{text.size(stored)} as GGUF -> {text.size(size(chosen))}: {made or 'ComfyUI runs it only in 16 bits'}"
+    return chosen, [sizes, *notes]
+
+
+def _ladders(
+    component: Component, shapes: Mapping[str, tuple[int, ...]], formats: Iterable[Codec]
+) -> dict[str, list[Codec]]:
+    """For each layer, its codecs from the narrowest to the first that adds little enough, or else to 8 bits."""
+    ladders, narrow = {}, [codec for codec in NARROW if codec in formats]
+    for name in _convertible(component, shapes):
+        shape, before = shapes[name], stored_db(component.tensors[name])
+        if (widest := nearest_fitting(UNPACKED, shape)) is None:
+            continue
+        steps: list[Codec] = []
+        for codec in (*(() if is_measured_by_host(name) else narrow), widest):
+            if codec.suits(shape) and not (steps and steps[-1].bits == codec.bits):
+                steps.append(codec)
+                if added_db(before, FORMAT_DB[codec.name]) <= MOST_ADDED_DB:
+                    break
+        ladders[name] = steps
+    return ladders
+
+
+def _convertible(component: Component, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    names = [name for name in component.linear_weights() if is_gguf_quantized(component.tensors[name])]
+    if component.linear is not None:  # a torch module, which takes any of its linear layers quantized
+        return names
+    if unquantized_encoder(shapes):
+        return []
+    exempt = {*component.never_quantized, *never_quantized(shapes)}
+    return [name for name in names if name not in exempt and not _READ_RAW.search(name)]
+
+
+def _raised(
+    component: Component, shapes: Mapping[str, tuple[int, ...]], ladders: Mapping[str, list[Codec]], spare: int
+) -> dict[str, Codec]:
+    """Spend bytes one rise at a time, where each takes away the most added error."""
+
+    def rise(name: str, level: int) -> list[tuple[float, str, int, int]]:
+        if level == len(ladders[name]):
+            return []
+        (lower, higher), before = ladders[name][level - 1 : level + 1], stored_db(component.tensors[name])
+        cost = higher.nbytes(shapes[name]) - lower.nbytes(shapes[name])
+        gain = added_db(before, FORMAT_DB[lower.name]) - added_db(before, FORMAT_DB[higher.name])
+        return [(-gain / max(cost, 1), name, level, cost)]
+
+    raised, waiting = {}, sorted(entry for name in ladders for entry in rise(name, 1))
+    while waiting:
+        _, name, level, cost = heapq.heappop(waiting)
+        if cost <= spare:
+            spare, raised[name] = spare - cost, ladders[name][level]
+            for entry in rise(name, level + 1):
+                heapq.heappush(waiting, entry)
+    return raised
