@@ -307,8 +307,10 @@ def _chosen(component: Component, patches: Mapping[str, Patches], policy: Policy
     if policy.codec is None:
         if policy.size_gb:
             raise WeightliftError(f"{component.label}: size_gb needs a format as its floor. Choose one, such as w4a8.")
-        unused = (name for name in ("fast_matmul", "max_error", "calibration") if getattr(policy, name))
-        chosen, notes = convert_layers(component, shapes, policy.gguf) if policy.gguf else ({}, [])
+        chosen, notes = convert_layers(component, shapes, policy.gguf, policy.layers) if policy.gguf else ({}, [])
+        options = ("calibration",) if chosen else ("fast_matmul", "max_error", "calibration")
+        unused = (name for name in options if getattr(policy, name))
+        notes[:1] = [f"before max_error, {note}" if chosen and policy.max_error else note for note in notes[:1]]
         _check_available(set(chosen.values()), component.label)
         return chosen, [*notes, *(f"{name} has no effect without a format" for name in unused)]
     _check_available([policy.codec], component.label)

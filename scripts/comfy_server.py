@@ -119,4 +119,5 @@ class Server:
         raise self._failure("ComfyUI did not start")
 
     def _failure(self, cause: str) -> ServerError:
+        time.sleep(1)  # the traceback may still be on its way into the log
         return ServerError(f"{cause}. Its log ends:\n{self.log.read_text(errors='replace')[-3000:]}")

@@ -142,7 +142,8 @@ def find_set(path: Path, variant: str = "", strict: bool = True) -> ShardSet:
     group = next((own for own in named if path.name in (*own.files, *own.indexes)), next(iter(named), None))
     if group is None:
         return ShardSet(path.parent, Group(path.stem, (path.name,)))
-    real = list(islice((own for own in listing.groups if _is_present(path.parent, own)), 2))
+    alike = (own for own in listing.groups if group.is_gguf or not own.is_gguf)  # a config is never only a GGUF's
+    real = list(islice((own for own in alike if _is_present(path.parent, own)), 2))
     return _noting_orphans(_with_whole_index(ShardSet(path.parent, group, alone=real == [group])), listing.groups, real)
 
 
@@ -225,7 +226,11 @@ def _from_folder(folder: Path, variant: str, strict: bool) -> ShardSet:
     if free and not variant and len(candidates) > 1 and not stems <= set(STANDARD_NAMES):
         files = tuple(group.files[0] for group in candidates)
         return ShardSet(folder, Group(folder.name, files), alone=True, loose=True)
-    chosen = ShardSet(folder, choose(candidates, variant, label, strict), alone=len(candidates) == 1)
+    chosen = ShardSet(
+        folder,
+        choose(candidates, variant, label, strict),
+        alone=len(candidates) == 1 and (len(real) == 1 or not candidates[0].is_gguf),
+    )
     return _noting_orphans(_with_whole_index(chosen), groups, real)
 
 

@@ -41,6 +41,10 @@ class LoadTracker(TorchFunctionMode):
         needed = [*model.named_parameters(), *((key, tensor) for key, tensor in learnt if key in saved)]
         return [key for key, tensor in needed if _is_plain(tensor) and not self._knows(tensor)]
 
+    def filled(self, model: nn.Module) -> list[str]:
+        """The model's plain parameters that came from the sources."""
+        return [key for key, tensor in model.named_parameters() if self._knows(tensor)]
+
     def _knows(self, value: object) -> bool:
         return (
             isinstance(value, torch.Tensor) and _is_plain(value) and value.untyped_storage().data_ptr() in self._loaded

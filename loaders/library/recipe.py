@@ -153,7 +153,11 @@ class Recipe:
             "include": list(map(spelled, layers.include)) if rounded else [],
             "exclude": list(map(spelled, layers.exclude)) if rounded else [],
             "fast_matmul": self.fast_matmul and bool(rounded),
-            **{name: getattr(self, name) for name in ("max_error", "size_gb") if getattr(self, name) and self.format},
+            **{
+                name: getattr(self, name)
+                for name in ("max_error", "size_gb")
+                if getattr(self, name) and (self.format or rounded)
+            },
             **({"calibrated": True} if any(step.feedback for step in rounded) else {}),
             **model.facts(),
         }

@@ -1,5 +1,6 @@
 """A text encoder that llama.cpp has converted, as transformers has it: names, rows and norms."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from ..families.companions import saved_encoder_names
 from ..families.llama_cpp import ARCHITECTURE, ARCHITECTURES, SUPPORTED, Architecture, Modules
 from .gguf_tower import find_tower, joined_as_in_transformers
 
+_WRAPPER = re.compile(r"text_encoders\.\w+\.(?:transformer\.)?")
 _WORDS = "model.embed_tokens.weight"
 _GEMMA_WORDS, _GEMMA_ROWS = 262_144, 262_208
 
@@ -36,7 +38,7 @@ def as_in_transformers(checkpoint: Checkpoint) -> tuple[dict[str, LazyTensor], C
     Any other GGUF has kept its model's names.
     """
     if not describe(checkpoint):
-        return _in_16_bits(checkpoint), None, []
+        return _without_wrapper(_in_16_bits(checkpoint)), None, []
     label, name = checkpoint.label, checkpoint.metadata.get(ARCHITECTURE, "")
     if llama_cpp.is_tower(checkpoint):
         raise WeightliftError(
@@ -54,6 +56,13 @@ def as_in_transformers(checkpoint: Checkpoint) -> tuple[dict[str, LazyTensor], C
         tensors |= _renamed(joined_as_in_transformers(_in_16_bits(tower)), architecture.tower.modules, tower.label)
     tensors = _as_gemma(tensors) if architecture.norms_plus_one else tensors
     return {ours: tensors[name] for name, ours in saved_encoder_names(tensors).items()}, tower, notes
+
+
+def _without_wrapper(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """stable-diffusion.cpp gives an encoder that is alone in its file the prefix that it has in a whole checkpoint."""
+    prefixes = {found[0] if (found := _WRAPPER.match(name)) else "" for name in tensors}
+    prefix = prefixes.pop() if len(prefixes) == 1 else ""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 
 def _in_16_bits(checkpoint: Checkpoint) -> dict[str, LazyTensor]:

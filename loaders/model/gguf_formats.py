@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from ..checkpoint.filters import KeyFilter
 from ..checkpoint.gguf_tensor import is_gguf_quantized, stored_size
 from ..common import text
 from ..families.companions import unquantized_encoder
@@ -13,7 +14,7 @@ from ..families.precision import is_measured_by_host
 from ..quant import NARROW, UNPACKED
 from ..quant.codec import Codec
 from ..quant.gguf_error import FORMAT_DB, added_db, stored_db
-from .component import Component
+from .component import Component, layer_spellings
 from .selection import nearest_fitting
 from .single_file import never_quantized
 
@@ -34,13 +35,14 @@ class Target:
 
 
 def convert_layers(
-    component: Component, shapes: Mapping[str, tuple[int, ...]], target: Target
+    component: Component, shapes: Mapping[str, tuple[int, ...]], target: Target, keys: KeyFilter | None = None
 ) -> tuple[dict[str, Codec], list[str]]:
     """The codec of each weight to convert, and notes. `shapes` are the weights' once their LoRAs are merged."""
     tensors = component.tensors
     if not any(map(is_gguf_quantized, tensors.values())):
         return {}, []
-    ladders = _ladders(component, shapes, target.formats)
+    names = [name for name in _convertible(component, shapes) if not keys or keys.keeps(*layer_spellings(name))]
+    ladders = _ladders(component, {name: shapes[name] for name in names}, target.formats)
     stored, chosen = sum(map(stored_size, tensors.values())), {name: own[-1] for name, own in ladders.items()}
 
     def size(codecs: Mapping[str, Codec]) -> int:
@@ -55,7 +57,7 @@ def convert_layers(
         else:
             notes.append("the GGUF would fit your card, and no mix of these formats does, so a part is offloaded")
     if not target.is_known:
-        later = {name: own[-1] for name, own in _ladders(component, shapes, NARROW).items()}
+        later = {name: own[-1] for name, own in _ladders(component, {n: shapes[n] for n in names}, NARROW).items()}
         if size(later) < 0.95 * exact:
             best = Counter(codec for codec in later.values() if codec.bits < 8).most_common(1)[0][0]
             notes.append(
@@ -63,17 +65,17 @@ def convert_layers(
             )
     counts = Counter(codec.name for codec in chosen.values())
     made = ", ".join(f"{text.count(layers, 'layer')} to {name}" for name, layers in counts.most_common())
-    sizes = f"{text.size(stored)} as GGUF -> {text.size(size(chosen))}: {made or 'ComfyUI runs it only in 16 bits'}"
+    sizes = f"{text.size(stored)} as GGUF -> {text.size(size(chosen))}: {made or 'every layer is in 16 bits'}"
     return chosen, [sizes, *notes]
 
 
 def _ladders(
     component: Component, shapes: Mapping[str, tuple[int, ...]], formats: Iterable[Codec]
 ) -> dict[str, list[Codec]]:
-    """For each layer, its codecs from the narrowest to the first that adds little enough, or else to 8 bits."""
+    """Each layer's codecs, from the narrowest to the first that adds little enough, or else to 8 bits."""
     ladders, narrow = {}, [codec for codec in NARROW if codec in formats]
-    for name in _convertible(component, shapes):
-        shape, before = shapes[name], stored_db(component.tensors[name])
+    for name, shape in shapes.items():
+        before = stored_db(component.tensors[name])
         if (widest := nearest_fitting(UNPACKED, shape)) is None:
             continue
         steps: list[Codec] = []

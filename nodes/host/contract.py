@@ -54,7 +54,7 @@ MEMBERS = {
     "model_config model_type percent_to_sigma sigma_max sigma_min zsnr",
     "model_config": "get_model process_unet_state_dict quant_config sampling_settings set_inference_dtype "
     "supported_inference_dtypes text_encoder_key_prefix unet_config vae_key_prefix",
-    "CLIP": "cond_stage_model tokenizer transformer",
+    "CLIP": "cond_stage_model multi_modal_projector tokenizer transformer vision_model",
     "enum": "EPS STABLE_DIFFUSION",
     "patch": "inplace_update loaded_keys lora_metadata",
     "sampling": "class_obj cond model_patcher patches_replace previous_controlnet transformer_options",

@@ -110,6 +110,16 @@ def test_loras_and_a_format_start_from_the_ggufs_own_values(tmp_path, format):
     assert answers.surviving_share(kitchen.decoded(found)[NAME], exact[NAME], merged) == pytest.approx(1, abs=0.05)
 
 
+def test_layers_that_are_excluded_or_over_the_error_limit_come_out_in_16_bits(tmp_path):
+    exact = gguf_samples.write(path := tmp_path / "a.gguf", LAYERS, "Q4_0")
+    found = dict(Recipe(path, quantize_exclude="blocks.1.").stream())
+    assert torch.equal(found[NAME], exact[NAME].bfloat16())
+    assert found["blocks.2.up.weight"].dtype == torch.int8
+    baked = bake(Recipe(path, max_error=0.1), tmp_path / "out.safetensors")
+    answers.assert_same(files.read(baked.files[0]), {name: tensor.bfloat16() for name, tensor in exact.items()})
+    assert "no effect" not in baked.report
+
+
 def test_load_into_gives_a_module_that_runs_quantized_or_wide(tmp_path):
     exact = gguf_samples.write(path := tmp_path / "toy.gguf", toy.weights(width=64), "Q8_0", "sd.cpp")
     load_into(wide := toy.empty(width=64), Recipe(path, dtype=torch.float32))

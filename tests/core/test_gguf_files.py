@@ -122,6 +122,8 @@ def test_a_folder_of_several_quantizations(tmp_path):
         Checkpoint(tmp_path)
     files.save(tmp_path / "toy.safetensors", WEIGHTS)
     answers.assert_same(Checkpoint(tmp_path), WEIGHTS)
+    (tmp_path / "config.json").write_text('{"its": "own"}')
+    assert Checkpoint(tmp_path / "toy.safetensors").config() == {"its": "own"}
     for variant in ("q8_0", "toy-Q8_0.gguf"):
         answers.assert_same(Checkpoint(tmp_path, variant=variant), exact["Q8_0"])
 

@@ -186,4 +186,5 @@ def test_trained_weights_are_read_exactly_and_keep_31_decibels(flan_t5, tmp_path
         )
     assert means["fp8_e4m3fn"] >= 31
     assert means["int8"] >= means["fp8_e4m3fn"] + 9.5
+    del theirs, checkpoint, found  # Windows deletes no file that is mapped
     shutil.rmtree(tmp_path)

@@ -108,6 +108,14 @@ def test_every_diffusion_models_shapes_come_back_from_ggmls():
         assert unfolded(shapes) == shapes, name
 
 
+def test_so_do_sdxls_projections_from_an_earlier_stable_diffusion_cpp():
+    shapes = architectures.file_shapes("SDXL")
+    stored = {
+        key: (*own, 1, 1) if key.endswith(("proj_in.weight", "proj_out.weight")) else own for key, own in shapes.items()
+    }
+    assert unfolded(stored) == shapes != stored
+
+
 @pytest.mark.parametrize("convention", ["reshaping", "sd.cpp"])
 def test_a_model_in_diffusers_names_without_a_table_loads_in_16_bits(convention):
     exact = put("Q8_0", diffusers_models.build("sd3").state_dict(), convention=convention)

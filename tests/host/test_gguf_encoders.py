@@ -6,7 +6,9 @@ The models are ComfyUI's own, cut down as far as it still tells them by their sh
 import json
 import re
 from functools import partial
+from importlib.util import find_spec
 
+import gguf_samples
 import pytest
 import samples
 import torch
@@ -21,6 +23,7 @@ from weightlift import Recipe, bake
 import comfy.text_encoders.qwen3vl  # isort: skip
 
 llama, qwen3vl, qwen_vl = comfy.text_encoders.llama, comfy.text_encoders.qwen3vl, comfy.text_encoders.qwen_vl
+LOAD = comfy.sd.load_text_encoder_state_dicts
 WORDS = 400
 SMALL = {"num_hidden_layers": 3, "intermediate_size": 256, "vocab_size": WORDS, "hidden_size": 256}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -53,12 +56,11 @@ def small_models(monkeypatch):
     """The host's own way to change an encoder's settings; and shallow towers, for which it has none."""
     settings = {f"{name}_model_config": own for _, _, name, _, own in CASES.values()}
     settings["_model_config"] = GEMMA  # it gives itself no name
-    load = comfy.sd.load_text_encoder_state_dicts
 
     def with_settings(tensors, *given, model_options=None, embedding_directory=None, clip_type=None, **_):
-        return load(tensors, *(given or (embedding_directory, clip_type)), dict(settings))
+        return LOAD(tensors, *(given or (embedding_directory, clip_type)), dict(settings))
 
-    monkeypatch.setattr(comfy.sd, load.__name__, with_settings)
+    monkeypatch.setattr(comfy.sd, LOAD.__name__, with_settings)
     tower = partial(qwen_vl.Qwen2VLVisionTransformer, num_layers=1, intermediate_size=1536)
     monkeypatch.setattr(qwen_vl, "Qwen2VLVisionTransformer", tower)
     narrow = {"hidden_size": 64, "intermediate_size": 128}
@@ -130,7 +132,11 @@ def encoded(clip, **more):
     return found.get("conditioning_llama3", found["cond"]).float()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if FULL or name != "T5-XXL"])
+# ComfyUI 0.30.0 builds Mistral's tokenizer with a call that the pinned transformers no longer takes, from any file.
+LEFT_OUT = {"T5-XXL": not FULL, "Mistral": find_spec("comfy.text_encoders.bpe_tokenizer") is None}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not LEFT_OUT.get(name)])
 def test_an_encoder_gives_stocks_output_from_the_node_and_baked(name):
     (file, exact, tokenizer), folder = put(name), host.folder("text_encoders")
     clip, report = host.call("LoadShardedTextEncoder", file, CASES[name][1])
@@ -180,6 +186,46 @@ def test_gemmas_cut_embedding_gets_its_rows_back(models):
     words = dict(Recipe(models / "gemma.gguf", dtype=torch.float32).stream())["model.embed_tokens.weight"]
     assert len(words) == llama.Gemma3_12B_Config.vocab_size
     assert torch.equal(words[:262_144], exact["model.embed_tokens.weight"])
+
+
+def test_an_encoder_from_stable_diffusion_cpp_has_transformers_names_under_a_prefix(models):
+    file, exact, _ = put("Qwen 2.5")
+    gguf_samples.write(
+        models / "text_encoders/sd.gguf", {f"text_encoders.llm.{k}": t for k, t in exact.items()}, "Q8_0"
+    )
+    found, expected = (encoded(host.call("LoadShardedTextEncoder", own, "omnigen2")[0]) for own in ("sd.gguf", file))
+    assert answers.error(found, expected) < 0.03
+
+
+@pytest.mark.parametrize("change", [{"intermediate_size": 512}, {"vocab_size": 300}])
+def test_a_model_of_another_size_is_refused(monkeypatch, change):
+    """Such as Mistral 7B, which the host takes for Llama 3."""
+    monkeypatch.setitem(CASES, "Llama", (*CASES["Llama"][:4], SMALL | change))
+    with answers.refused("te-Q8_0.gguf", "is not one that this ComfyUI knows", "that of the nearest model"):
+        host.call("LoadShardedTextEncoder", put("Llama")[0], "hidream")
+
+
+@pytest.mark.parametrize("first", ["a.gguf", "a.safetensors", "a_int8_convrot.safetensors", "a_nvfp4.safetensors"])
+def test_encoders_that_the_host_builds_from_plain_layers_get_their_values(models, monkeypatch, first):
+    """ACE-Step's first encoder never takes quantized weights, and its second only if the first file has some."""
+    folder, exact, settings = models / "text_encoders", {}, {k: v for k, v in SMALL.items() if k != "hidden_size"}
+    for name, kind in (("a", "Qwen3_06B_ACE15"), ("b", "Qwen3_2B_ACE15_lm")):
+        real = getattr(llama, f"{kind}_Config")
+        monkeypatch.setattr(llama, f"{kind}_Config", lambda real=real, **given: real(**given | settings))
+        model = getattr(llama, kind)({}, None, "meta", comfy.ops.manual_cast)
+        tensors = samples.random_weights({key: tuple(t.shape) for key, t in model.state_dict().items()})
+        exact[name] = llama_cpp.write(folder / f"{name}.gguf", "qwen3", tensors, "Q8_0")
+    files.save(folder / "a.safetensors", exact["a"])
+    for format in ("int8_convrot", "nvfp4"):
+        bake(Recipe(exact["a"], format=format), folder / f"a_{format}.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(comfy.sd, LOAD.__name__, LOAD)
+        clip, report = host.call("LoadShardedTextEncoder", first, "ace", "b.gguf")
+    assert "cannot run it quantized" in report
+    for name, encoder in (("a", "qwen3_06b"), ("b", "qwen3_2b")):
+        weight = getattr(clip.cond_stage_model, encoder).transformer.model.layers[0].mlp.up_proj.weight
+        limit = 0.1 if "nvfp4" in first else 0.01
+        assert answers.error(weight.dequantize(), exact[name]["model.layers.0.mlp.up_proj.weight"]) < limit
 
 
 def test_another_language_model_is_refused_by_name(models, cache_dir):

@@ -1,5 +1,6 @@
 """Bad input through the queue: one error that names the file, and the next job runs normally."""
 
+import os
 import time
 
 import graphs
@@ -38,7 +39,10 @@ def test_missing_shard(fails, shards):
 
 def test_shard_cut_off_after_it_was_loaded(server, fails, shards):
     latent(server, load(shards[0].parent.name))
+    size = shards[2].stat().st_size
     files.cut(shards[2], 12345)
+    if os.name == "nt" and shards[2].stat().st_size == size:
+        pytest.skip("Windows does not cut a shard that a loaded model maps")
     fails([load(shards[0].parent.name)], shards[2].name, "12,345 bytes", "Download it again")
 
 

@@ -194,6 +194,7 @@ def test_reports_reach_the_history_also_when_cached(server):
         assert "1 of 4 blocks resident" in reports[3]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows does not replace a shard that a loaded model maps")
 def test_replacing_one_shard_or_lora_invalidates_the_cached_result(server):
     import samples
 

@@ -23,6 +23,7 @@ from .. import session
 from ..model.source import remember
 from . import encoders
 from .build import build_model
+from .checked import UnknownPartError
 
 
 @dataclass
@@ -52,7 +53,7 @@ def load_checkpoint(found: ShardSet, dtype: torch.dtype | None, keys: KeyFilter,
         try:
             loaded.parts[name] = load()
             loaded.lines.append(f"{name}: loaded, {text.size(loaded.parts[name].patcher.model_size())}")
-        except encoders.UnknownPartError as error:
+        except UnknownPartError as error:
             loaded.lines.append(f"{name}: none. {error}")
     return loaded
 
@@ -85,14 +86,14 @@ def _from_pipeline(found: ShardSet, weights: StoredComponent, keys: KeyFilter) -
 
 def _pipeline_vae(vae: Checkpoint, weights: StoredComponent) -> Any:
     if weights.family and not weights.family.reads_pipeline_vae:
-        raise encoders.UnknownPartError("It has diffusers' names; use Load VAE with the file published for ComfyUI.")
+        raise UnknownPartError("It has diffusers' names; use Load VAE with the file published for ComfyUI.")
     return encoders.load_vae(vae)
 
 
 def _pipeline_clip(texts: list[Checkpoint], weights: StoredComponent) -> Any:
     family = weights.family
     if family is None or not family.clip_type:
-        raise encoders.UnknownPartError("Its type is not known; use Load Sharded Text Encoder, and choose one.")
+        raise UnknownPartError("Its type is not known; use Load Sharded Text Encoder, and choose one.")
     if len(texts) < family.text_encoders:
-        raise encoders.UnknownPartError(f"Only {texts[0].label} is here, and this family needs both text encoders.")
+        raise UnknownPartError(f"Only {texts[0].label} is here, and this family needs both text encoders.")
     return encoders.load_clip(texts, family.clip_type, session.progress_bar(), [])

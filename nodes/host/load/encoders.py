@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -12,58 +12,69 @@ import torch
 from ....loaders.checkpoint.gguf_tensor import is_gguf_quantized
 from ....loaders.checkpoint.lazy import LazyTensor
 from ....loaders.checkpoint.mapping import Checkpoint
-from ....loaders.checkpoint.tracker import LoadTracker
-from ....loaders.common import Progress, WeightliftError, text
+from ....loaders.common import Progress
 from ....loaders.families.companions import saved_encoder_names, vae_names
 from ....loaders.model.for_comfy import encoder_for_comfy
-from ....loaders.model.stored import missing_error
 from ....loaders.model.tokenizer import tokenizer_tensors
 from ....loaders.plan import Plan, Policy, plan
-from ....loaders.quant.weight import QuantizedWeight
+from ....loaders.quant.weight import QuantizedWeight, has_scales
 from .. import session
 from ..contract import Patcher
 from ..model import gguf_originals, layers, views
-from ..model.patcher import over_views
 from . import towers
 from .build import read_tensors
+from .checked import PlainLayersError, checked
 
-# Parameters that many encoders' files lack, and that encoding does not need.
-_OPTIONAL = re.compile(r"logit_scale|text_projection\.weight|lm_head")
 # The host builds these with plain layers whatever the file says, and would take quantized data for the weights.
 _NEVER_QUANTIZED = re.compile(r"(JINA_)?CLIP_.*|T5_(XL|BASE|GEMMA)|BYT5_.*")
 _EMBEDDING = re.compile(r"(?:^|\.)(?:shared|embed_tokens|token_embedding)\.weight")
-_REMEDY = "Check its type, or use the file that is published for ComfyUI."
-
-
-class UnknownPartError(WeightliftError):
-    """The files are whole, but the host has no model that they fit."""
 
 
 def load_clip(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, notes: list[str]) -> Any:
     """`notes` gets a line for each change that the stored weights needed."""
-    label = " + ".join(checkpoint.label for checkpoint in checkpoints)
+    wide: set[int] = set()
+    while True:
+        try:
+            clip, lines = _built(checkpoints, kind, progress, wide)
+        except PlainLayersError as error:
+            if wide >= set(error.numbers):
+                raise
+            wide |= set(error.numbers)
+            continue
+        notes += lines
+        notes += [
+            f"{checkpoints[n].label} is in 16 bits: as type {kind}, ComfyUI cannot run it quantized" for n in wide
+        ]
+        notes += ["it has no vision tower, so it takes no pictures"] if towers.lacks_tower(clip.patcher.model) else []
+        return clip
+
+
+def _built(checkpoints: Sequence[Checkpoint], kind: str, progress: Progress, wide: set[int]) -> tuple[Any, list[str]]:
+    """The CLIP and notes, with the encoders of these numbers dequantized."""
+    label, notes = " + ".join(checkpoint.label for checkpoint in checkpoints), list[str]()
     dynamic = views.is_dynamic(comfy.model_management.text_encoder_device())
-    planned = [_planned(checkpoint, notes) for checkpoint in checkpoints]
-    parts = []
+    planned = [_planned(checkpoint, number in wide, notes) for number, checkpoint in enumerate(checkpoints)]
+    parts, quantized = [], []
     for made, tokenizer in planned:
         tensors, converted = read_tensors(made, dynamic, progress)
         parts.append(tensors | tokenizer)
+        quantized.append({step.name: tensors[step.name] for step in made.steps if step.codec})
         notes += [*made.notes, *converted] if converted else []
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
     # The host writes into its options, so its default ones would carry one encoder's settings over to the next.
-    clip = _checked(
+    clip = checked(
         lambda: comfy.sd.load_text_encoder_state_dicts(parts, _embeddings(), clip_type, model_options={}),
         (tensor for part in parts for tensor in part.values()),
         f"{label} (as type {kind})",
+        quantized,
     )
     _remember_originals(clip.patcher, [made for made, _ in planned])
-    notes += ["it has no vision tower, so it takes no pictures"] if towers.lacks_tower(clip.patcher.model) else []
-    return clip
+    return clip, notes
 
 
 def load_vae(checkpoint: Checkpoint) -> Any:
     tensors = {ours: checkpoint.lazy[name].load() for name, ours in vae_names(checkpoint).items()}
-    return _checked(lambda: comfy.sd.VAE(sd=tensors, metadata=checkpoint.metadata), tensors.values(), checkpoint.label)
+    return checked(lambda: comfy.sd.VAE(sd=tensors, metadata=checkpoint.metadata), tensors.values(), checkpoint.label)
 
 
 def load_bundled(stored: Mapping[str, LazyTensor], metadata: dict[str, str], label: str, part: str) -> Any:
@@ -77,7 +88,7 @@ def load_bundled(stored: Mapping[str, LazyTensor], metadata: dict[str, str], lab
         )
         return loaded[1 if part == "clip" else 2]
 
-    return _checked(load, tensors.values(), f"{label} (its {part.upper()})")
+    return checked(load, tensors.values(), f"{label} (its {part.upper()})")
 
 
 def to_dequantize(tensors: Mapping[str, LazyTensor], if_unknown: bool = False) -> dict[str, torch.dtype]:
@@ -99,12 +110,15 @@ def _embeddings() -> list[str]:
     return list(map(str, session.model_folders("embeddings")))
 
 
-def _planned(checkpoint: Checkpoint, notes: list[str]) -> tuple[Plan, dict[str, torch.Tensor]]:
+def _planned(checkpoint: Checkpoint, is_wide: bool, notes: list[str]) -> tuple[Plan, dict[str, torch.Tensor]]:
     """An encoder's plan, and its tokenizer. Whatever they refuse comes before any weight is read."""
     renamed, changes = encoder_for_comfy(checkpoint)
     notes += changes
-    target = session.gguf_target(comfy.model_management.text_encoder_device())
-    made = plan(renamed, {}, Policy(dtype=renamed.one_dtype, dtypes=to_dequantize(renamed.tensors), gguf=target))
+    target = None if is_wide else session.gguf_target(comfy.model_management.text_encoder_device())
+    dtypes = {name: t.spec.dtype for name, t in renamed.tensors.items() if is_wide and has_scales(t)}
+    made = plan(
+        renamed, {}, Policy(dtype=renamed.one_dtype, dtypes=dtypes | to_dequantize(renamed.tensors), gguf=target)
+    )
     for codec in {step.codec for step in made.steps if step.codec}:
         session.require_codec(codec, checkpoint.label)
     return made, tokenizer_tensors(checkpoint, renamed.tensors)
@@ -122,27 +136,3 @@ def _remember_originals(patcher: Patcher, plans: Sequence[Plan]) -> None:
         }
         found = {name: sources[stored, shapes[name]] for name, stored in saved_encoder_names(shapes).items()}
         gguf_originals.remember(patcher, {prefix + name: own[0] for name, own in found.items() if len(own) == 1})
-
-
-def _checked(load: Callable[[], Any], sources: Iterable[torch.Tensor], label: str) -> Any:
-    tracker = LoadTracker(sources)
-    try:
-        with tracker:
-            part = load()
-    except (torch.cuda.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:  # the host's loaders fail in many ways on a model that they do not know
-        cause = text.printable(" ".join(str(error).split()))
-        raise UnknownPartError(f"{label} is not one that this ComfyUI can build ({cause}). {_REMEDY}") from None
-    patcher = getattr(part, "patcher", None)
-    model = patcher.model if patcher else torch.nn.Module()
-    unbuilt = [f"{path}.weight" for path, module in model.named_modules() if layers.unbuilt(module, torch.float32)]
-    missing = [name for name in (*tracker.unfilled(model), *unbuilt) if not _OPTIONAL.search(name)]
-    missing = towers.take_out_missing(model, missing, label)
-    if patcher is None or 2 * len(missing) > len(list(model.parameters())):
-        lacking = f" (it would need {text.some(missing, 1)})" if missing else ""
-        raise UnknownPartError(f"{label} is not one that this ComfyUI knows{lacking}. {_REMEDY}")
-    if missing:
-        raise missing_error(label, missing)
-    part.patcher = over_views(patcher)
-    return part

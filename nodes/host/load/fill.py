@@ -45,7 +45,7 @@ def fill(
             continue
         weight = quantized.get(id(given.get(layer + OPTIONS))) if name == DATA else None
         shape = weight.spec.shape if weight else tensor.shape
-        if not _fits(shape, spec.shape, weight):
+        if not fits(shape, spec.shape, weight):
             raise ModelMismatchError(f"{key} is {text.dims(shape)}, and that model needs {text.dims(spec.shape)}")
         looks_up = isinstance(module, nn.Embedding) and weight and weight.codec.decodes
         if weight and layers.takes_quantized(module) and (not looks_up or weight.codec.host_looks_up_rows):
@@ -76,7 +76,7 @@ def fill(
     return given
 
 
-def _fits(shape: tuple[int, ...], needed: tuple[int, ...], weight: QuantizedWeight | None) -> bool:
+def fits(shape: tuple[int, ...], needed: tuple[int, ...], weight: QuantizedWeight | None) -> bool:
     if shape == needed or math.prod(shape) == 1 == math.prod(needed):
         return True
     if weight is None:  # a GGUF may have lost leading ones

@@ -109,7 +109,7 @@ def component(patcher: Patcher, prefix: str) -> Component:
     quantized: dict[str, QuantizedWeight] = {}
     for key, module, name, present in owned(root):
         tensor: Any = originals.tensor(prefix + key, present)
-        if name == DATA and hasattr(tensor, "__tensor_flatten__") and hasattr(module, "quant_format"):
+        if name == DATA and holds_quantized(module, tensor):
             quantized[key] = _quantized(key, module, tensor)
         plain[key] = quantized.get(key) or wrap(tensor, _LABEL)
     plain |= {key: wrap(value, _LABEL) for key, value in settings.of_model(patcher, prefix).items()}
@@ -119,12 +119,20 @@ def component(patcher: Patcher, prefix: str) -> Component:
     return Component.detected(_LABEL, {key: found[key] for key in plain if key in found}, linear)
 
 
-def _quantized(key: str, module: Any, weight: Any) -> QuantizedWeight:
+def holds_quantized(module: nn.Module, weight: torch.Tensor) -> bool:
+    return hasattr(weight, "__tensor_flatten__") and hasattr(module, "quant_format")
+
+
+def as_stored(key: str, module: Any, weight: Any) -> QuantizedWeight:
     """Whatever parts the host has loaded are the weight's, even in a format that is newer than we are."""
     own = {suffix: tensor for suffix, tensor in module._parameters.items() if tensor is not None and suffix != "bias"}
     parts = {suffix: wrap(storable(tensor), _LABEL) for suffix, tensor in (own | weight.state_dict(DATA)).items()}
-    made = quantized_weight(key, parts, json.loads(bytes(module.state_dict()[OPTIONS].tolist())), weight.dtype)
+    return quantized_weight(key, parts, json.loads(bytes(module.state_dict()[OPTIONS].tolist())), weight.dtype)
+
+
+def _quantized(key: str, module: Any, weight: Any) -> QuantizedWeight:
+    made = as_stored(key, module, weight)
     if made.spec.shape != weight.shape:  # its parts are padded, which only the host knows how to undo
-        made.codec = Passthrough.of({suffix: part.spec for suffix, part in parts.items()}, made.options)
+        made.codec = Passthrough.of({suffix: part.spec for suffix, part in made.parts.items()}, made.options)
     made.spec = Spec.of(weight)
     return made
