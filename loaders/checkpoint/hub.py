@@ -28,6 +28,7 @@ from .discover import (
 from .grouping import GGUF, SAFETENSORS, group_files, is_index, is_tower, is_weights
 from .hub_errors import TIMEOUT_SECONDS, explain, is_hub_error, patiently, status_of
 from .index import Index, read_index, stays_inside
+from .tower_names import towers_named_for
 from .windows import check_name
 
 if TYPE_CHECKING:
@@ -192,7 +193,8 @@ class _Repository:
         if group.fault or not set(group.files) <= set(names):
             raise WeightliftError(f"{label}: {group.fault or 'its index names files that are not in the repository.'}")
         files = (*group.files, *group.indexes, *(name for name in _CONFIGS if name in names))
-        towers = sorted(filter(is_tower, names), key=lambda name: ("f16" not in name.lower(), name))
+        towers = towers_named_for(group.files[0], filter(is_tower, names))
+        towers.sort(key=lambda name: ("f16" not in name.lower(), name))
         return [posixpath.join(folder, name) for name in (*files, *towers[: group.is_gguf])]
 
     def _index(self, name: str) -> Index:

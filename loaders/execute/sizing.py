@@ -1,6 +1,5 @@
 """Filling a size limit: the bytes that a plan leaves over raise the layers that gain most to 8 or 16 bits."""
 
-import heapq
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -10,9 +9,11 @@ import torch
 
 from ..checkpoint.lazy import JoinedTensor
 from ..common import WeightliftError, text
+from ..common.knapsack import Option, best_levels
 from ..model.selection import nearest_fitting
 from ..plan import Plan, Step, output_specs
 from ..quant import UNPACKED
+from ..quant.gguf_error import noise
 from ..quant.weight import is_quantized
 
 _RUNS, _RUN_ROWS = 4, 16
@@ -54,26 +55,13 @@ def filled(plan: Plan, snr_db: Mapping[str, float], reserved: int) -> Plan:
 
     `snr_db` is of each trial's output where it has a calibration, and otherwise of its weight.
     """
-    spare, steps = check_size(plan, reserved), list(plan.steps)
-    choices = [_choices(step) for step in steps]
+    choices = [_choices(step) for step in plan.steps]
 
-    def noise(step: Step) -> float:
-        return math.pow(10, -snr_db.get(_trial_name(step), 0) / 10) if step.action == "quantize" else 0
+    def option(step: Step) -> Option:
+        return Option(_nbytes(step), noise(snr_db.get(_trial_name(step), 0)) if step.action == "quantize" else 0)
 
-    def rise(number: int, level: int) -> list[tuple[float, int, int, int]]:
-        if level == len(choices[number]):
-            return []
-        lower, higher = choices[number][level - 1 : level + 1]
-        cost = _nbytes(higher) - _nbytes(lower)
-        return [((noise(higher) - noise(lower)) / max(cost, 1), number, level, cost)]
-
-    waiting = sorted(entry for number in range(len(steps)) for entry in rise(number, 1))
-    while waiting:
-        _, number, level, cost = heapq.heappop(waiting)
-        if cost <= spare:
-            spare, steps[number] = spare - cost, choices[number][level]
-            for entry in rise(number, level + 1):
-                heapq.heappush(waiting, entry)
+    levels, spare = best_levels([list(map(option, own)) for own in choices], check_size(plan, reserved))
+    steps = [own[level] for own, level in zip(choices, levels, strict=True)]
     raised = Counter(_outcome(new) for old, new in zip(plan.steps, steps, strict=True) if new is not old)
     spent = ", ".join(f"{text.count(layers, 'layer')} {outcome}" for outcome, layers in sorted(raised.items()))
     return Plan(steps, [*plan.notes, f"size_gb: {spent or 'no layer raised'}; {text.size(spare)} to spare"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import dropwhile
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -34,6 +35,11 @@ def unfolded(shapes: Shapes) -> dict[str, tuple[int, ...]]:
         is_whole = (len(shape) > 1 and shape[0] == 1) or (name.endswith("modulation") and len(shape) != 2)
         found[name] = (1,) * (0 if is_whole else wanted - len(shape)) + _with_its_dimensions(name, shapes)
     return found
+
+
+def lacks_only_ones(stored: tuple[int, ...], needed: tuple[int, ...]) -> bool:
+    """For a tensor that `unfolded` does not know, where a model says what it needs. ggml has no scalars either."""
+    return list(dropwhile((1).__eq__, stored)) == list(dropwhile((1).__eq__, needed))
 
 
 def _with_its_dimensions(name: str, shapes: Shapes) -> tuple[int, ...]:

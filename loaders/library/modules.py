@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import dropwhile
 
 import torch
 from torch import nn
@@ -19,6 +18,7 @@ from ..execute.executor import Executor
 from ..execute.storage import store_plan
 from ..families import modules_of
 from ..families.companions import text_encoder_names
+from ..families.gguf_shapes import lacks_only_ones
 from ..families.names import unwrapped
 from ..families.table import Layout
 from ..lora.sidecar import Sidecar
@@ -115,7 +115,10 @@ def open_for(module: nn.Module, recipe: Recipe) -> StoredComponent:
         weights = replace(weights, tensors={own.get(name, name): t for name, t in weights.tensors.items()})
         weights = _without(weights, [name for name in (SENTENCEPIECE, TEKKEN) if name not in expected])
     if weights.checkpoint.is_gguf:
-        weights = replace(weights, tensors={n: _with_ones(t, expected.get(n)) for n, t in weights.tensors.items()})
+        shapes = {name: tuple(like.shape) for name, like in expected.items() if name in weights.tensors}
+        lost = [name for name, shape in shapes.items() if lacks_only_ones(weights.tensors[name].spec.shape, shape)]
+        mended = {name: reshaped(weights.tensors[name], shapes[name]) for name in lost}
+        weights = replace(weights, tensors={**weights.tensors, **mended})
     given = {name: tensor for name, tensor in weights.tensors.items() if weights.is_kept(name, recipe.keys)}
     if missing := [names[0] for names in _tied(expected) if not any(name in given for name in names)]:
         raise missing_error(weights.label, missing)
@@ -138,14 +141,6 @@ def open_for(module: nn.Module, recipe: Recipe) -> StoredComponent:
             "Build it with only its parameters there, as accelerate's init_empty_weights does."
         )
     return weights
-
-
-def _with_ones(tensor: lazy.LazyTensor, like: torch.Tensor | None) -> lazy.LazyTensor:
-    """ggml drops a shape's leading ones, and has no scalars."""
-    if like is None or like.shape == tensor.spec.shape:
-        return tensor
-    stored, wanted = (tuple(dropwhile(lambda side: side == 1, shape)) for shape in (tensor.spec.shape, like.shape))
-    return reshaped(tensor, tuple(like.shape)) if stored == wanted else tensor
 
 
 def _layout_of(module: nn.Module, model: StoredComponent) -> Layout:

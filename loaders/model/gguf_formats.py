@@ -1,6 +1,5 @@
 """Which of ComfyUI's formats each quantized layer of a GGUF goes to. It works from the header alone."""
 
-import heapq
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from ..checkpoint.filters import KeyFilter
 from ..checkpoint.gguf_tensor import is_gguf_quantized, stored_size
 from ..common import text
+from ..common.knapsack import Option, best_levels
 from ..families.companions import unquantized_encoder
 from ..families.precision import is_measured_by_host
 from ..quant import NARROW, UNPACKED
@@ -52,7 +52,7 @@ def convert_layers(
     if stored <= target.room < exact:
         floor = {name: own[0] for name, own in ladders.items()}
         if (spare := target.room - size(floor)) >= 0:
-            chosen = floor | _raised(component, shapes, ladders, spare)
+            chosen = _raised(component, shapes, ladders, spare)
             notes.append(f"some layers have fewer bits, so that it fits your card, as {text.size(exact)} would not")
         else:
             notes.append("the GGUF would fit your card, and no mix of these formats does, so a part is offloaded")
@@ -101,21 +101,10 @@ def _convertible(component: Component, shapes: Mapping[str, tuple[int, ...]]) ->
 def _raised(
     component: Component, shapes: Mapping[str, tuple[int, ...]], ladders: Mapping[str, list[Codec]], spare: int
 ) -> dict[str, Codec]:
-    """Spend bytes one rise at a time, where each takes away the most added error."""
+    """The mix with the least added error that takes `spare` more bytes than the narrowest."""
 
-    def rise(name: str, level: int) -> list[tuple[float, str, int, int]]:
-        if level == len(ladders[name]):
-            return []
-        (lower, higher), before = ladders[name][level - 1 : level + 1], stored_db(component.tensors[name])
-        cost = higher.nbytes(shapes[name]) - lower.nbytes(shapes[name])
-        gain = added_db(before, FORMAT_DB[lower.name]) - added_db(before, FORMAT_DB[higher.name])
-        return [(-gain / max(cost, 1), name, level, cost)]
+    def option(name: str, codec: Codec) -> Option:
+        return Option(codec.nbytes(shapes[name]), added_db(stored_db(component.tensors[name]), FORMAT_DB[codec.name]))
 
-    raised, waiting = {}, sorted(entry for name in ladders for entry in rise(name, 1))
-    while waiting:
-        _, name, level, cost = heapq.heappop(waiting)
-        if cost <= spare:
-            spare, raised[name] = spare - cost, ladders[name][level]
-            for entry in rise(name, level + 1):
-                heapq.heappush(waiting, entry)
-    return raised
+    levels, _ = best_levels([[option(name, codec) for codec in own] for name, own in ladders.items()], spare)
+    return {name: own[level] for (name, own), level in zip(ladders.items(), levels, strict=True)}

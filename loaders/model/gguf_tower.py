@@ -7,13 +7,10 @@ import torch
 
 from ..checkpoint.lazy import HeldTensor, JoinedTensor, LazyTensor
 from ..checkpoint.mapping import Checkpoint
+from ..checkpoint.tower_names import towers_named_for
 from ..common import WeightliftError, text
 from ..families.llama_cpp import PROJECTOR, Tower
 
-# What two files of one model differ in: the word mmproj, a quantization, a shard's number and punctuation.
-_NOT_THE_MODELS = re.compile(
-    r"mmproj|\bmodel\b|\bgguf$|(?<![a-z0-9])(?:ud-)?(?:i?q[0-9](?:_[a-z0-9]+)*|b?f16|fp16|f32|[0-9]+-of-[0-9]+)(?![a-z0-9])"
-)
 _FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
 
 
@@ -29,23 +26,20 @@ def find_tower(model: Checkpoint, tower: Tower) -> tuple[Checkpoint | None, list
             continue
         if (found.metadata.get(PROJECTOR), found.metadata.get("clip.vision.projection_dim")) == wanted:
             fitting.append(found)
-    named = [own for own in fitting if _model_of(own) == _model_of(model)] or fitting
-    if len(set(map(_model_of, named))) > 1:
-        raise WeightliftError(
-            f"{model.label}: {text.some(own.label for own in named)} all fit it as its vision tower. Give the right "
-            "one this model's name, with mmproj in front, or move the others to another folder."
-        )
-    if named:
-        chosen = max(named, key=lambda own: own.nbytes)
+    by_name = {own.files[0].name: own for own in fitting}
+    if named := towers_named_for(model.files[0].name, by_name):
+        chosen = max((by_name[name] for name in named), key=lambda own: own.nbytes)
         return chosen, [f"its vision tower is {chosen.label}"]
+    if fitting:
+        other = (
+            f"{text.some(own.label for own in fitting)} is named for another model, and is not used. If it is this "
+            f"one's vision tower too, give a copy the name mmproj-{model.files[0].name}."
+        )
+        notes.insert(0, other)
     if tower.is_needed:
         remedy = notes[0] if notes else "Download the mmproj file that is published with it, into the same folder."
         raise WeightliftError(f"{model.label} needs its vision tower, or ComfyUI takes it for another model. {remedy}")
     return None, notes
-
-
-def _model_of(checkpoint: Checkpoint) -> str:
-    return re.sub("[^a-z0-9]", "", _NOT_THE_MODELS.sub("", checkpoint.name.lower()))
 
 
 def joined_as_in_transformers(stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

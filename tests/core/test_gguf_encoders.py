@@ -14,6 +14,7 @@ from accelerate import init_empty_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from tokenizers import ByteLevelBPETokenizer
 from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
 
 from support import answers, files, kitchen, llama_cpp
@@ -101,15 +102,23 @@ def test_which_tower_is_taken(tmp_path):
     with_tower(tmp_path, "qwen3vl", "Qwen3VL-8B-Q4_K_M.gguf", "mmproj-Qwen3VL-8B-F16.gguf")
     with_tower(tmp_path, "qwen2vl", "Qwen2.5-VL-7B-UD-Q4_K_XL.gguf", "other.gguf")
     assert tower_of("Qwen2.5-VL-7B-UD-Q4_K_XL.gguf") is None
-    for name in ("mmproj-Tuned-F16.gguf", "mmproj-BF16.gguf"):
+    shutil.copy(tmp_path / "other.gguf", tmp_path / "mmproj-Qwen2.5-VL-7B-Tuned-F16.gguf")
+    (note,) = (own for own in Recipe(tmp_path / "Qwen2.5-VL-7B-UD-Q4_K_XL.gguf").open().notes if "mmproj" in own)
+    assert "Tuned-F16.gguf is named for another model, and is not used" in note
+    for name in ("mmproj-model-f16-7B.gguf", "mmproj-BF16.gguf"):
         shutil.copy(tmp_path / "other.gguf", tmp_path / name)
-    with refused("mmproj-BF16.gguf", "mmproj-Tuned-F16.gguf", "all fit", "Give the right one"):
-        tower_of("Qwen2.5-VL-7B-UD-Q4_K_XL.gguf")
+        assert tower_of("Qwen2.5-VL-7B-UD-Q4_K_XL.gguf") == name
+        (tmp_path / "mmproj-model-f16-7B.gguf").unlink(missing_ok=True)
     (tmp_path / "other.gguf").rename(tmp_path / "Qwen2.5-VL-7B-mmproj-BF16.gguf")
     assert tower_of("Qwen2.5-VL-7B-UD-Q4_K_XL.gguf") == "Qwen2.5-VL-7B-mmproj-BF16.gguf"
     assert tower_of("Qwen3VL-8B-Q4_K_M.gguf") == "mmproj-Qwen3VL-8B-F16.gguf"
     with refused("mmproj-BF16.gguf is a vision tower", "Pick its language model"):
         tower_of("mmproj-BF16.gguf")
+    shutil.copy(tmp_path / "Qwen3VL-8B-Q4_K_M.gguf", tmp_path / "Qwen3VL-8B.i1-Q4_K_M.gguf")
+    assert tower_of("Qwen3VL-8B.i1-Q4_K_M.gguf") == "mmproj-Qwen3VL-8B-F16.gguf"
+    (tmp_path / "Qwen3VL-8B.i1-Q4_K_M.gguf").rename(tmp_path / "Tuned-Q8_0.gguf")
+    with refused("needs its vision tower", "mmproj-Qwen3VL-8B-F16.gguf is named for", "mmproj-Tuned-Q8_0.gguf"):
+        tower_of("Tuned-Q8_0.gguf")
     files.cut(tmp_path / "mmproj-Qwen3VL-8B-F16.gguf", 100)
     with refused("needs its vision tower", "mmproj-Qwen3VL-8B-F16.gguf is cut short"):
         tower_of("Qwen3VL-8B-Q4_K_M.gguf")
@@ -182,6 +191,20 @@ def tokenizers(tmp_path_factory, flan_t5):
 def test_a_rebuilt_tokenizer_gives_the_originals_tokens(tokenizers, parts):
     for ours, theirs in tokenizers:
         assert ours.encode("".join(parts)) == theirs.encode("".join(parts))
+
+
+def test_mistrals_rebuilt_tokens_spell_what_the_original_encodes(tmp_path):
+    original, special = ByteLevelBPETokenizer(), ["<unk>", "<s>", "</s>"]
+    original.train_from_iterator([json.__doc__], 400, special_tokens=special, show_progress=False)
+    fields, (architecture, *how) = llama_cpp.tekken_fields(original, len(special)), MODELS["Mistral"]
+    llama_cpp.write(tmp_path / "model.gguf", architecture, random_tensors(built(*how)), "Q8_0", (4, 2), fields)
+    baked = files.read(bake(tmp_path / "model.gguf", tmp_path / "out.safetensors").files[0])
+    tekken = json.loads(baked["tekken_model"].numpy().tobytes())
+    assert [own["token_str"] for own in tekken["special_tokens"]] == special
+    first = tekken["config"]["default_num_special_tokens"]
+    spelling = {first + own["rank"]: base64.b64decode(own["token_bytes"]) for own in tekken["vocab"]}
+    for words in (PROMPT, json.__doc__, "".join(map(chr, range(0x800))) + "狐\U0001f98a"):
+        assert b"".join(spelling[number] for number in original.encode(words).ids) == words.encode()
 
 
 def test_a_tokenizer_is_only_rebuilt_where_it_is_needed_and_its_lack_is_named(tmp_path_factory):

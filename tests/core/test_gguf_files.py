@@ -132,6 +132,8 @@ def test_one_quantization_comes_from_the_hub(tmp_path, monkeypatch):
     folder = tmp_path / "site" / "owner" / "toy-GGUF"
     gguf_samples.write(folder / "toy-Q8_0.gguf", WEIGHTS, "Q8_0")
     exact = gguf_samples.write(folder / "toy-Q4_0.gguf", WEIGHTS, "Q4_0", split_max_tensors=7)
+    for name in ("mmproj-another-F16.gguf", "mmproj-toy-F16.gguf", "mmproj-toy-F32.gguf"):
+        (folder / name).write_bytes(b"GGUF")
     with hub.serving(tmp_path, monkeypatch) as site:
         with refused("owner/toy-GGUF", "2 GGUF models", "owner/name:Q4_K_M"):
             Checkpoint("owner/toy-GGUF")
@@ -139,7 +141,7 @@ def test_one_quantization_comes_from_the_hub(tmp_path, monkeypatch):
             Checkpoint("owner/toy-GGUF:Q2_K")
         assert site.sent == []
         answers.assert_same(Checkpoint("owner/toy-GGUF:Q4_0"), exact)
-        assert sorted(site.sent) == sorted(path.name for path in folder.glob("*Q4_0*"))
+        assert sorted(site.sent) == ["mmproj-toy-F16.gguf", *sorted(path.name for path in folder.glob("*Q4_0*"))]
         site.fault = lambda *_: (403,)
         answers.assert_same(Checkpoint("owner/toy-GGUF", variant="Q4_0"), exact)
 

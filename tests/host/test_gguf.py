@@ -108,6 +108,13 @@ def test_every_diffusion_models_shapes_come_back_from_ggmls():
         assert unfolded(shapes) == shapes, name
 
 
+def test_only_a_gguf_may_lack_leading_ones():
+    weights, key = samples.random_weights(samples.shapes_of("wan")), "blocks.0.modulation"
+    name = host.put("diffusion_models", "flat.safetensors", weights | {key: weights[key][0].clone()})
+    with answers.refused("flat.safetensors", key):
+        host.load(name)
+
+
 def test_so_do_sdxls_projections_from_an_earlier_stable_diffusion_cpp():
     shapes = architectures.file_shapes("SDXL")
     stored = {

@@ -80,14 +80,15 @@ def build_model(weights: StoredComponent, dtype: torch.dtype | None, progress: P
     stock_type = model.model_type
     given = detected.config.process_unet_state_dict(detected.tensors)
     originals = {PREFIX + key: from_gguf[id(tensor)][1] for key, tensor in given.items() if id(tensor) in from_gguf}
-    given = detected.unused | fill(model.diffusion_model, given, quantized, built, compute, weights.label)
+    left = fill(model.diffusion_model, given, quantized, built, compute, weights.label, weights.checkpoint.is_gguf)
+    given = detected.unused | left
     taken = {*apply_markers(model, {*beside, *weights.tensors}), *filter(_BESIDE.match, (*beside, *given))}
     taken -= {name for name in taken if name.startswith("cc_") and not hasattr(model, "cc_projection")}
     unused = {name: tuple(tensor.shape) for name, tensor in given.items() if name not in taken}
     notes += [UNREAD_MARKERS] if model.model_type != stock_type else []
     check_unused(unused, dict(model.diffusion_model.named_modules()), weights)
     notes[0] = f"{type(detected.config).__name__}, computing in {text.dtype_name(compute)}; {notes[0]}"
-    del detected, given, from_gguf  # so that a weight which is replaced below is freed
+    del detected, given, left, from_gguf  # so that a weight which is replaced below is freed
 
     if device.type != "cpu" and (rounded := dtypes.spare_wide_layers(model.diffusion_model, compute)):
         notes.append(f"{text.count(rounded, 'large 16-bit weight')} held in FP8 on the device, as by stock's loader")

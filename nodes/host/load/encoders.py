@@ -1,7 +1,6 @@
 """CLIP and VAE objects, built by the host's loaders from our tensors and checked for completeness."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -125,14 +124,18 @@ def _planned(checkpoint: Checkpoint, is_wide: bool, notes: list[str]) -> tuple[P
 
 
 def _remember_originals(patcher: Patcher, plans: Sequence[Plan]) -> None:
-    """Two encoders may have the same names, and then their shapes tell them apart."""
-    sources = defaultdict[tuple[str, tuple[int, ...]], list[LazyTensor]](list)
-    for step in (step for made in plans for step in made.steps if is_gguf_quantized(step.source)):
-        sources[step.name, step.spec.shape].append(step.source)
-    for encoder, _ in patcher.model.named_children() if sources else ():
+    """Two encoders may have the same names. Each came from the file that has the most of its shapes."""
+    if not any(is_gguf_quantized(step.source) for made in plans for step in made.steps):
+        return
+    for encoder, _ in patcher.model.named_children():
         prefix = f"{encoder}.transformer."
         shapes = {
             k.removeprefix(prefix): tuple(t.shape) for k, *_, t in layers.owned(patcher.model) if k.startswith(prefix)
         }
-        found = {name: sources[stored, shapes[name]] for name, stored in saved_encoder_names(shapes).items()}
-        gguf_originals.remember(patcher, {prefix + name: own[0] for name, own in found.items() if len(own) == 1})
+        keys = {(stored, shapes[name]): prefix + name for name, stored in saved_encoder_names(shapes).items()}
+        found = [
+            {keys[own]: step.source for step in made.steps if (own := (step.name, step.spec.shape)) in keys}
+            for made in plans
+        ]
+        sources = max(reversed(found), key=len)  # of two equals, the host has loaded the later over the earlier
+        gguf_originals.remember(patcher, {key: own for key, own in sources.items() if is_gguf_quantized(own)})

@@ -9,6 +9,7 @@ from torch import nn
 from ....loaders.checkpoint.spec import Spec
 from ....loaders.common import WeightliftError, text
 from ....loaders.execute.executor import Executor
+from ....loaders.families.gguf_shapes import lacks_only_ones
 from ....loaders.model.component import Component
 from ....loaders.model.mismatch import ModelMismatchError
 from ....loaders.plan import Policy, plan
@@ -24,6 +25,7 @@ def fill(
     built: torch.dtype,
     compute: torch.dtype,
     label: str,
+    is_gguf: bool,
 ) -> dict[str, torch.Tensor]:
     """Give a model that was built in the dtype `built` its tensors, and return those that it has no place for.
 
@@ -45,7 +47,7 @@ def fill(
             continue
         weight = quantized.get(id(given.get(layer + OPTIONS))) if name == DATA else None
         shape = weight.spec.shape if weight else tensor.shape
-        if not fits(shape, spec.shape, weight):
+        if not (fits(shape, spec.shape, weight) or (is_gguf and lacks_only_ones(shape, spec.shape))):
             raise ModelMismatchError(f"{key} is {text.dims(shape)}, and that model needs {text.dims(spec.shape)}")
         looks_up = isinstance(module, nn.Embedding) and weight and weight.codec.decodes
         if weight and layers.takes_quantized(module) and (not looks_up or weight.codec.host_looks_up_rows):
@@ -79,8 +81,8 @@ def fill(
 def fits(shape: tuple[int, ...], needed: tuple[int, ...], weight: QuantizedWeight | None) -> bool:
     if shape == needed or math.prod(shape) == 1 == math.prod(needed):
         return True
-    if weight is None:  # a GGUF may have lost leading ones
-        return (1,) * (len(needed) - len(shape)) + tuple(shape) == needed
+    if weight is None:
+        return False
     # Only the host knows how an unknown format is padded. Later hosts store a bank of experts as one matrix.
     as_matrix = len(needed) == 3 and shape == (needed[0] * needed[1], needed[2])
     return not weight.codec.decodes or as_matrix or shape == weight.codec.padded(needed)
