@@ -1,4 +1,4 @@
-"""Queue the four-node graph in a real ComfyUI, and print what each node reports."""
+"""Queue the four-node graph in a real ComfyUI, print what each node reports, and save a sheet of pictures."""
 
 import argparse
 import json
@@ -10,25 +10,21 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+import demo_sheet
 import graphs
-import samples
 import torch
 from comfy_server import JobError, Server, ServerError, install_pack
 from environment import ROOT, comfyui_dir, import_pack
-from safetensors.torch import load_file, save_file
+from PIL.Image import Image
+from safetensors.torch import load_file
 
 
-def write_model(base: Path) -> str:
-    shapes = samples.shapes_of("wan", dim=256, num_heads=2, ffn_dim=1024, num_layers=8)
-    folder = base / "models" / "diffusion_models" / "small_wan"
-    first = samples.write_shards(folder, samples.random_weights(shapes, torch.bfloat16), 3)[0]
+def copy_own_model(base: Path) -> str:
+    model = shutil.copytree(ROOT / "demo" / "model", base / "models" / "diffusion_models" / "small_wan")
     (base / "models" / "loras").mkdir()
-    for seed, (part, alpha) in enumerate((("self_attn", 4.0), ("cross_attn", None), ("ffn", 8.0))):
-        modules = [module for module in samples.block_linears(shapes) if part in module]
-        save_file(
-            samples.random_lora(shapes, modules, 8, seed, alpha), base / "models" / "loras" / f"{part}.safetensors"
-        )
-    return f"small_wan/{first.name}"
+    shutil.copy(ROOT / "demo" / demo_sheet.LORA, base / "models" / "loras")
+    demo_sheet.bake_formats(model)
+    return f"small_wan/{min(model.glob('*.safetensors')).name}"
 
 
 def offer(paths: Sequence[Path], kind: str, folders: dict[str, dict[str, str]]) -> list[str]:
@@ -48,6 +44,14 @@ def lora_file(path: Path) -> Path:
     return found[0]
 
 
+def save_sheet(sheet: Image, path: Path) -> None:
+    try:
+        sheet.save(path, "PNG")
+    except OSError as error:
+        sys.exit(f"{path} cannot be written ({error.strerror}). Give another place with --sheet.")
+    print(f"The pictures, through stock's nodes and ours, are in {path.absolute()}.", flush=True)
+
+
 def run(arguments: argparse.Namespace, base: Path) -> int:
     folders: dict[str, dict[str, str]] = {}
     import_pack()
@@ -60,11 +64,12 @@ def run(arguments: argparse.Namespace, base: Path) -> int:
     if arguments.checkpoint:
         checkpoint = offer([arguments.checkpoint], "diffusion_models", folders)[0]
     else:
-        print("Using a small Wan with random weights, in 3 shards; its latent is noise, not a picture.")
-        checkpoint = write_model(base)
-        rows = rows or [("self_attn.safetensors", 1.0), ("cross_attn.safetensors", 0.8), ("ffn.safetensors", -0.5)]
+        print("Using a small Wan that was trained on drawings, in 3 shards, and its winter LoRA.")
+        checkpoint = copy_own_model(base)
+        rows = rows or [(demo_sheet.LORA, 1.0)]
     install_pack(base)
-    shutil.copy(ROOT / "scripts" / "blank_inputs.py", base / "custom_nodes")
+    for name in ("blank_inputs.py", "demo_inputs.py"):
+        shutil.copy(ROOT / "scripts" / name, base / "custom_nodes")
     (base / "paths.yaml").write_text(json.dumps(folders))
     flags = ["--extra-model-paths-config", str(base / "paths.yaml"), *["--cpu"] * (not torch.cuda.is_available())]
     graph = graphs.sampled(graphs.load(checkpoint), graphs.stack(rows), graphs.fp8(), graphs.offload(resident_blocks=2))
@@ -82,8 +87,10 @@ def run(arguments: argparse.Namespace, base: Path) -> int:
         latent = load_file(base / "output" / outputs["latent"]["latents"][0]["filename"])["latent_tensor"]
         print(f"\nKSampler made a latent of {list(latent.shape)}, with a deviation of {latent.std():.3f}.")
         print(f"The job took {time.perf_counter() - started:.1f} s.", flush=True)
+        if not arguments.checkpoint:
+            save_sheet(demo_sheet.draw_sheet(server, checkpoint, base / "output"), arguments.sheet)
         if arguments.serve:
-            print(f"ComfyUI is at {server.url}, and the job is in its history. Ctrl+C stops it.", flush=True)
+            print(f"ComfyUI is at {server.url}, and the jobs are in its history. Ctrl+C stops it.", flush=True)
             server.process.wait()
     return 0
 
