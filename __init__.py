@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .loaders.calibration.calibrate import calibrate as calibrate
     from .loaders.calibration.calibration import Calibration as Calibration
-    from .loaders.calibration.watch import calibrate as calibrate
     from .loaders.checkpoint.mapping import Checkpoint as Checkpoint
     from .loaders.common.errors import WeightliftError as WeightliftError
     from .loaders.common.progress import terminal_bar as terminal_bar
@@ -38,7 +38,7 @@ _HOMES = {
     "Recipe": "library.recipe",
     "WeightliftError": "common.errors",
     "bake": "library.bake",
-    "calibrate": "calibration.watch",
+    "calibrate": "calibration.calibrate",
     "chunk": "distributed.chunks",
     "gather": "distributed.gather",
     "load_broadcast": "distributed.broadcast",

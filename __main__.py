@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .loaders.lora.stack import Lora
 
 # Spelled out, so that --help does not wait for torch.
-_FORMATS = ("fp8_e4m3fn", "fp8_e5m2", "int8", "mxfp8", "int8_convrot", "nvfp4", "w4a8", "w6a8")
+_FORMATS = ("fp8_e4m3fn", "fp8_e5m2", "int8", "mxfp8", "int8_convrot", "nvfp4", "w4a8", "w6a8", "auto")
 _LAYOUTS = ("comfy", "original", "diffusers")
 
 
@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--max-error", type=float, default=0.0, metavar="PERCENT", help="keep a layer whose error is over this"
     )
     bake.add_argument(
-        "--size-gb", type=float, default=0.0, metavar="GB", help="fill this size, with --format as the floor"
+        "--size-gb", type=float, default=0.0, metavar="GB", help="fit this size, with any --format as the floor"
     )
     bake.add_argument("--layout", choices=_LAYOUTS, help="whose tensor names to write (default for one file: comfy)")
     bake.add_argument("--calibration", metavar="FILE", help="round 4- and 6-bit formats with error feedback from this")

@@ -37,9 +37,9 @@ def errors(repository: str) -> dict[str, list[float]]:
         outputs = (torch.cat([own(ids).last_hidden_state[0] for ids in tokens]) for own in (model, exact))
         return [math.sqrt(sum(error**2 for error in weights) / len(weights)), _percent(*outputs)]
 
-    def ours(format: str, size_gb: float = 0) -> Any:
+    def ours(format: str) -> Any:
         model = copy.deepcopy(exact)
-        pack.load_into(model, pack.Recipe(exact.state_dict(), format=format, size_gb=size_gb), device="cpu")
+        pack.load_into(model, pack.Recipe(exact.state_dict(), format=format), device="cpu")
         return model
 
     found = {"fp8_e4m3fn": judged(ours("fp8_e4m3fn"))}
@@ -48,12 +48,7 @@ def errors(repository: str) -> dict[str, list[float]]:
         for weight in (theirs.get_submodule(name).weight for name in linear):
             weight.copy_(by_library(weight, format).dequantize())
         found[format] = [*judged(ours(format)), *judged(theirs)]
-    # The same bytes as the halfway size, but spent on every other layer.
-    sizes = [sum(t.nbytes for t in ours(own).state_dict().values()) for own in ("w4a8", "int8_convrot")]
-    mixed, eight_bits = ours("w4a8"), ours("int8_convrot")
-    for name in linear[::2]:
-        mixed.set_submodule(name, eight_bits.get_submodule(name))
-    return found | {"size_gb": [*judged(ours("w4a8", sum(sizes) / 2e9)), *judged(mixed)]}
+    return found
 
 
 def rows(folder: Path) -> Iterator[Row]:
@@ -64,5 +59,3 @@ def rows(folder: Path) -> Iterator[Row]:
             weights, output, their_weights, their_output = (round(error, 2) for error in found[format])
             yield Row(f"{name} in {format}: weights' error", weights, their_weights, "%", "comfy-kitchen", within=1)
             yield Row("Its output's error", output, their_output, "%", "comfy-kitchen")
-        _, output, _, blind = found["size_gb"]
-        yield Row(f"{name} halfway from w4a8 to 8 bits: output's error", output, blind, "%", "every other layer raised")

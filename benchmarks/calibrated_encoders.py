@@ -22,12 +22,12 @@ _THREE_DB = 10 ** (-3 / 20)
 Inputs = list[torch.Tensor]
 
 
-def _texts(repository: str) -> tuple[dict[str, Inputs], dict[str, Inputs]]:
+def texts(repository: str) -> tuple[dict[str, Inputs], dict[str, Inputs]]:
     """The sets to calibrate on, and those to judge by."""
     tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(repository)
     drawn = prompts.pictures(_CALIBRATED_ON + _UNSEEN)
     sets = [drawn[:_CALIBRATED_ON], prompts.manual(_CALIBRATED_ON), drawn[_CALIBRATED_ON:], prompts.FREE]
-    own, other, alike, free = ([tokenizer(p, return_tensors="pt").input_ids for p in texts] for texts in sets)
+    own, other, alike, free = ([tokenizer(p, return_tensors="pt").input_ids for p in lines] for lines in sets)
     subjects = {"calibrated": own} | ({"on Python's manual": other} if repository == _T5 else {})
     return subjects, {"like prompts": alike, "free prompts": free}
 
@@ -44,7 +44,7 @@ def errors(repository: str) -> dict[str, dict[str, float]]:
     pack, options = import_pack(), {"add_pooling_layer": False} if repository == _VIT else {}
     kind = getattr(importlib.import_module("transformers"), _MODELS[repository])
     exact = kind.from_pretrained(repository, dtype=torch.float32, **options).eval().requires_grad_(False)
-    subjects, unseen = _images() if repository == _VIT else _texts(repository)
+    subjects, unseen = _images() if repository == _VIT else texts(repository)
 
     def outputs(model: Any) -> dict[str, torch.Tensor]:
         # Every quantizer loses a language model's first token, its attention sink, which would drown the rest.
@@ -59,30 +59,23 @@ def errors(repository: str) -> dict[str, dict[str, float]]:
     for format in (*formats, *(("Q4_0", "Q5_0") if importlib.util.find_spec("gguf") else ())):
         found[format] = judged(rounded.by_peer(exact, format))
     for subject, inputs in subjects.items():
-        with pack.calibrate(exact) as calibration:
+        with pack.calibrate(exact, probe=False) as calibration:
             for x in inputs:
                 exact(x)
         for format in formats if subject == "calibrated" else formats[:2]:
             found[f"{format} {subject}"] = judged(rounded.by_us(exact, format, calibration=calibration))
         if repository == _T5 and subject == "calibrated":
-            found |= {name: judged(model) for name, model in _variants(exact, calibration, inputs)}
+            found |= {name: judged(model) for name, model in _in_narrow_blocks(exact, inputs)}
     return found
 
 
-def _variants(exact: Any, calibration: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
+def _in_narrow_blocks(exact: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
     pack = import_pack()
-    with pack.calibrate(exact, memory_gb=0.08) as narrow:  # blocks 256 wide, as at 14B
+    with pack.calibrate(exact, memory_gb=0.08, probe=False) as narrow:  # blocks 256 wide, as at 14B
         for x in inputs:
             exact(x)
     for format in ("nvfp4", "w4a8"):
         yield f"{format} in blocks of 256", rounded.by_us(exact, format, calibration=narrow)
-    recipes = (pack.Recipe(exact.state_dict(), format=format) for format in ("w4a8", "int8_convrot"))
-    halfway = sum(tensor.nbytes for recipe in recipes for _, tensor in recipe.stream()) / 2e9
-    yield "w4a8 halfway to 8 bits", rounded.by_us(exact, "w4a8", size_gb=halfway, calibration=calibration)
-    blind, eight_bits = (rounded.by_us(exact, own, calibration=calibration) for own in ("w4a8", "int8_convrot"))
-    for name in list(rounded.linear_layers(blind))[::2]:
-        blind.set_submodule(name, eight_bits.get_submodule(name))
-    yield "w4a8 with every other layer raised", blind
 
 
 def rows(folder: Path) -> Iterator[Row]:

@@ -61,7 +61,7 @@ def errors() -> dict[str, list[list[float]]]:
         for matrix in matrices:
             matrix.unfolds = unfolds
         if unfolds:
-            with import_pack().calibrate(model) as calibration:
+            with import_pack().calibrate(model, probe=False) as calibration:
                 pictures(model, _CALIBRATION_SEEDS)
 
     def judged(own: Any) -> list[float]:

@@ -22,7 +22,9 @@ def run(folder: str, name: str, calibrated: bool) -> dict[str, dict[str, float]]
     conditioning = [[text, extras]]
     with measured() as running:
         if calibrated:
-            calibration, report = host.ours.Calibrate.execute(streamed, conditioning, latent, steps=_STEPS).args
+            calibration, report = host.ours.Calibrate.execute(
+                streamed, conditioning, latent, steps=_STEPS, probe=False
+            ).args
             print(report)
         else:
             host.stock.common_ksampler(streamed, 0, _STEPS, 1.0, "euler", "simple", conditioning, conditioning, latent)

@@ -120,5 +120,5 @@ def evict(paths: list[Path]) -> None:
 
 if __name__ == "__main__":
     result = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3]))
-    if result is not None:
+    if result is not None or "RANK" not in os.environ:  # of several ranks, only one has the result
         print("result", json.dumps(result), flush=True)

@@ -11,6 +11,7 @@ import big_folders
 import calibrated_encoders
 import calibrated_pictures
 import calibration_cost
+import demo_model
 import formats
 import from_gguf
 import gpu_steps
@@ -22,6 +23,7 @@ import on_gpu
 import planning
 import ranks
 import reading
+import size_choice
 
 GROUPS = {
     "lora_effect": lora_effect.rows,
@@ -31,6 +33,8 @@ GROUPS = {
     "accuracy": accuracy.rows,
     "calibrated_encoders": calibrated_encoders.rows,
     "calibrated_pictures": calibrated_pictures.rows,
+    "size_choice": size_choice.rows,
+    "demo_model": demo_model.rows,
     "calibration_cost": calibration_cost.rows,
     "reading": reading.rows,
     "offloading": offloading.rows,

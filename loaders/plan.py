@@ -23,9 +23,10 @@ from .lora.fused_dora import normalise_fused_doras
 from .lora.merge import merge_whole
 from .lora.patch import Patches, WeightPatch, WeightPatches, patched_shape, weight_patches
 from .model.component import Component
-from .model.gguf_formats import Target, convert_layers
+from .model.gguf_formats import convert_layers
+from .model.host import Host
 from .model.runnable import NO_KERNEL
-from .model.selection import is_conversion, select_layers
+from .model.selection import NO_MATCH, is_conversion, select_layers
 from .quant import gguf_error
 from .quant.codec import DATA, INPUT_SMOOTHING, OPTIONS, Codec, Parts, options_tensor
 from .quant.error import Errors, percent
@@ -55,11 +56,18 @@ class Policy:
     host_merges: bool = False
     """Whether the merges are left to ComfyUI, which can also compute with the formats that no codec decodes."""
     calibration: Calibration | None = None
-    gguf: Target | None = None
+    auto: Host | None = None
+    """With it, `codec` is only where the most exact mix that fits starts from; see `automatic`."""
+    gguf: Host | None = None
     """Without a `codec`, a GGUF's quantized layers go to the formats that this has. Without either, to 16 bits."""
     codecs: Mapping[str, Codec] = field(default_factory=dict)
     """For single weights, with their fast matmul if it is in `fast`."""
     fast: Collection[str] = ()
+
+    def automatic(self, host: Host) -> "Policy":
+        """The policy for the format `auto`. A size that is asked for outranks speed, and stands in for the card's."""
+        floor = host.ladder(with_slow=bool(self.size_gb))[0]
+        return replace(self, auto=host, codec=floor, fast_matmul=self.fast_matmul or floor in host.fast)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,8 @@ class Step:
     sidecars: WeightPatches = ()
     moments: Moments | None = None
     """What a calibration has of its layer's inputs."""
+    sensitivity: float | None = None
+    """How much the model's output depends on it, by a calibration's probes."""
 
     @property
     def action(self) -> Action:
@@ -178,6 +188,9 @@ class Step:
 class SizeLimit:
     nbytes: int
     label: str
+    auto: Host | None = None
+    is_asked: bool = True
+    """Whether it is `size_gb`, which must be met, and not a card's room."""
 
 
 @dataclass(frozen=True)
@@ -253,11 +266,17 @@ def plan(
             step = replace(step, sidecars=weight_patches(own))
         elif own:
             step = replace(step, patches=own)
-        if name in recorded and recorded[name].columns == step.spec.columns:
-            step = replace(step, moments=recorded[name])
+        if name in recorded and recorded[name].moments.columns == step.spec.columns:
+            step = replace(step, moments=recorded[name].moments, sensitivity=recorded[name].sensitivity)
         (_check_host_can_merge if policy.host_merges else _check_readable)(step)
         steps.append(step)
-    limit = SizeLimit(round(policy.size_gb * 1e9), component.label) if policy.size_gb else None
+    limit = SizeLimit(round(policy.size_gb * 1e9), component.label, policy.auto) if policy.size_gb else None
+    if policy.auto and not limit:
+        if not policy.auto.room:
+            raise WeightliftError(
+                f"{component.label}: the format auto has no card to ask here. Give the size to fit, as in --size-gb 10."
+            )
+        limit = SizeLimit(policy.auto.room, component.label, policy.auto, is_asked=False)
     return Plan(steps, [*notes, *_notes(steps, policy), *_calibration_notes(steps, policy)], limit)
 
 
@@ -305,8 +324,6 @@ def _chosen(component: Component, patches: Mapping[str, Patches], policy: Policy
     """The weights to quantize, and notes."""
     shapes = {name: patched_shape(shape, patches.get(name, ())) for name, shape in component.shapes.items()}
     if policy.codec is None:
-        if policy.size_gb:
-            raise WeightliftError(f"{component.label}: size_gb needs a format as its floor. Choose one, such as w4a8.")
         chosen, notes = convert_layers(component, shapes, policy.gguf, policy.layers) if policy.gguf else ({}, [])
         options = ("calibration",) if chosen else ("fast_matmul", "max_error", "calibration")
         unused = (name for name in options if getattr(policy, name))
@@ -314,7 +331,9 @@ def _chosen(component: Component, patches: Mapping[str, Patches], policy: Policy
         _check_available(set(chosen.values()), component.label)
         return chosen, [*notes, *(f"{name} has no effect without a format" for name in unused)]
     _check_available([policy.codec], component.label)
-    return select_layers(component, shapes, policy.codec, policy.layers, not (policy.size_gb or policy.max_error))
+    final = not (policy.size_gb or policy.max_error)
+    chosen, notes = select_layers(component, shapes, policy.codec, policy.layers, final)
+    return chosen, [note for note in notes if not policy.auto or note.startswith(NO_MATCH)]  # the rest is for the floor
 
 
 def _check_available(codecs: Collection[Codec], label: str) -> None:
@@ -371,8 +390,10 @@ def _calibration_notes(steps: Sequence[Step], policy: Policy) -> list[str]:
         "no input in the calibration": [step.name for step in plain if not step.moments],
     }
     unchecked = (
-        [] if policy.calibration.probes else ["the calibration fits by shapes; its model's weights were not seen"]
+        [] if policy.calibration.samples else ["the calibration fits by shapes; its model's weights were not seen"]
     )
+    if (policy.size_gb or policy.auto) and not policy.calibration.is_probed:
+        unchecked.append("this calibration does not say which layers matter most: calibrate again, with probe on")
     return unchecked + [
         f"plain rounding for {text.count(len(names), 'layer')} that saw {cause} ({text.some(names, 2)})"
         for cause, names in causes.items()

@@ -31,13 +31,25 @@ def _shared_inputs() -> list[io.Input]:
             step=0.1,
             round=False,
         ),
+        advanced(
+            io.Boolean,
+            "probe",
+            True,
+            "Also find the layers that matter most, for auto and size_gb. It takes up to 33 more steps, or 66 more "
+            "prompts, once in a chain.",
+        ),
     ]
+
+
+def _probes(probe: bool, earlier: "Calibration | None") -> bool:
+    return probe and not (earlier and earlier.is_probed)
 
 
 def _output(report: Report, made: "Calibration", earlier: "Calibration | None") -> io.NodeOutput:
     whole = made if earlier is None else earlier + made
     few = [name for name, layer in whole.layers.items() if not layer.moments.is_enough]
     lines = [whole.summary(), *([] if earlier is None else ["this run was added to the earlier calibration"])]
+    lines += ["auto and size_gb will give more bits to the layers that matter most"] if whole.is_probed else []
     if 2 * len(few) > len(whole.layers):
         lines.append("most layers have too few inputs: chain more prompts, or use a larger latent")
     return report.output(whole, lines=lines)
@@ -80,6 +92,7 @@ class Calibrate(io.ComfyNode):
         denoise: float = 1.0,
         calibration: Any = None,
         memory_gb: float = 3.0,
+        probe: bool = True,
     ) -> io.NodeOutput:
         contract.check_host("Calibrate")
         from .host.model.calibrate import calibrate_model
@@ -88,7 +101,7 @@ class Calibrate(io.ComfyNode):
             raise WeightliftError(f"Calibrate has a cfg of {cfg:g} and no negative. Connect one, or set cfg to 1.")
         report, prompts = Report(), {"positive": positive, "negative": positive if negative is None else negative}
         sampling = {"latent": latent_image, "steps": steps, "seed": seed, "cfg": cfg, "denoise": denoise}
-        made = calibrate_model(model, memory_gb, **prompts, **sampling)
+        made = calibrate_model(model, memory_gb, _probes(probe, calibration), **prompts, **sampling)
         return _output(report, made, calibration)
 
 
@@ -109,11 +122,13 @@ class CalibrateTextEncoder(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, clip: Any, prompts: str, calibration: Any = None, memory_gb: float = 3.0) -> io.NodeOutput:
+    def execute(
+        cls, clip: Any, prompts: str, calibration: Any = None, memory_gb: float = 3.0, probe: bool = True
+    ) -> io.NodeOutput:
         contract.check_host("Calibrate Text Encoder")
         from .host.model.calibrate import calibrate_clip
 
         report, listed = Report(), [line for line in prompts.splitlines() if line.strip()]
         if not listed:
             raise WeightliftError("Calibrate Text Encoder has no prompts. Paste some of yours, one on each line.")
-        return _output(report, calibrate_clip(clip, listed, memory_gb), calibration)
+        return _output(report, calibrate_clip(clip, listed, memory_gb, _probes(probe, calibration)), calibration)

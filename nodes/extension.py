@@ -6,6 +6,7 @@ from .apply_lora_stack import ApplyLoraStack
 from .block_offload import BlockOffloadLoader
 from .calibrate import Calibrate, CalibrateTextEncoder
 from .calibration_files import LoadCalibration, SaveCalibration
+from .compare import CompareModels
 from .fp8_optimize import Fp8Optimize
 from .load_checkpoint import LoadShardedCheckpoint
 from .load_hub import LoadHubCheckpoint
@@ -29,4 +30,5 @@ class Weightlift(ComfyExtension):
             CalibrateTextEncoder,
             SaveCalibration,
             LoadCalibration,
+            CompareModels,
         ]

@@ -20,10 +20,14 @@ class Fp8Optimize(io.ComfyNode):
             search_aliases=["quantize", "fp8 scaled", "int8 convrot", "nvfp4", "w4a8", "low vram", "weightlift"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to shrink. Put LoRAs before this node to merge them."),
-                *quantizing.inputs("fp8_e4m3fn"),
+                *quantizing.inputs(),
             ],
             outputs=[io.Model.Output(tooltip="The quantized model.")],
         )
+
+    @classmethod
+    def validate_inputs(cls, format: str | None = None) -> bool | str:
+        return quantizing.validate(format, "FP8 Optimize")
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:

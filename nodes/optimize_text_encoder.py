@@ -20,10 +20,14 @@ class OptimizeTextEncoder(io.ComfyNode):
             search_aliases=["quantize", "clip", "t5", "fp8", "int8 convrot", "nvfp4", "low vram", "weightlift"],
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder to shrink. Put LoRAs before this node to merge them."),
-                *quantizing.inputs("fp8_e4m3fn"),
+                *quantizing.inputs(),
             ],
             outputs=[io.Clip.Output(tooltip="The quantized text encoder.")],
         )
+
+    @classmethod
+    def validate_inputs(cls, format: str | None = None) -> bool | str:
+        return quantizing.validate(format, "Optimize Text Encoder")
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> object:

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 from comfy_api.latest import io
 
 from ..loaders.checkpoint.filters import KeyFilter
+from ..loaders.common import WeightliftError
 from ..loaders.common.memory import STORAGES
-from ..loaders.quant import CODECS, codec_named
+from ..loaders.quant import AUTO, CODECS, codec_named
 from ..loaders.quant.error import Errors, percent
+from .host import session
 from .report import Strip, shaded_strip
 from .schema import CALIBRATION, advanced, option
 
@@ -15,14 +17,14 @@ if TYPE_CHECKING:
     from ..loaders.plan import Policy
 
 
-def inputs(default_format: str) -> list[io.Input]:
+def inputs() -> list[io.Input]:
     return [
         option(
-            CODECS,
+            [AUTO, *CODECS],
             "format",
-            default_format,
-            "int8_convrot is the closest fast 8-bit format, and fp8_e4m3fn the most common. w6a8 takes about "
-            "four fifths of their memory, and w4a8 and nvfp4 a little over half.",
+            AUTO,
+            "auto takes the most exact mix that fits your card and runs fast on it. int8_convrot is the closest 8-bit "
+            "format; w6a8 takes about four fifths of its memory, and w4a8 and nvfp4 a little over half.",
         ),
         advanced(
             io.String,
@@ -57,8 +59,8 @@ def inputs(default_format: str) -> list[io.Input]:
             io.Float,
             "size_gb",
             0.0,
-            "The result's size at most. format is the floor, and bytes to spare raise the layers that gain most to "
-            "8 or 16 bits. 0 gives every layer the format.",
+            "The result's size at most. With auto it stands in for your card's. Any other format is the floor, and "
+            "bytes to spare raise the layers that gain most. 0 sets no size.",
             min=0.0,
             max=1000.0,
             step=0.1,
@@ -69,10 +71,22 @@ def inputs(default_format: str) -> list[io.Input]:
 
 
 def policy(format: str, include_keys: str = "", exclude_keys: str = "", **settings: Any) -> "Policy":
-    """The other inputs have the names and the defaults that a policy has."""
+    """The other inputs have the names and the defaults that a policy has. For `auto` it has no codec yet."""
     from ..loaders.plan import Policy
 
-    return Policy(codec=codec_named(format), layers=KeyFilter(include_keys, exclude_keys), **settings)
+    return Policy(
+        codec=None if format == AUTO else codec_named(format), layers=KeyFilter(include_keys, exclude_keys), **settings
+    )
+
+
+def validate(format: str | None, node: str) -> bool | str:
+    """For a node's `validate_inputs`, so that no model is loaded for a format that this ComfyUI lacks."""
+    try:
+        if format not in (None, AUTO):
+            session.require_codec(codec_named(str(format)), node)
+    except WeightliftError as error:
+        return str(error)
+    return True
 
 
 def error_strips(errors: Errors) -> list[Strip]:

@@ -22,13 +22,21 @@ class Report:
         self._started, self._memory = time.perf_counter(), private_memory()
 
     def output(
-        self, *values: Any, lines: Sequence[str], strips: Sequence[Strip] = (), later: Sequence[Any] = ()
+        self,
+        *values: Any,
+        lines: Sequence[str],
+        strips: Sequence[Strip] = (),
+        later: Sequence[Any] = (),
+        shown: Mapping[str, Any] | None = None,
     ) -> io.NodeOutput:
+        """`shown` is what the editor draws by itself, such as pictures."""
         grown = max(private_memory() - self._memory, 0)
         report = "\n".join(
             [*lines, f"took {time.perf_counter() - self._started:.2f} s; private memory +{text.size(grown)}"]
         )
-        return io.NodeOutput(*values, report, *later, ui={"text": [report], "weightlift_strips": list(strips)})
+        return io.NodeOutput(
+            *values, report, *later, ui={"text": [report], "weightlift_strips": list(strips), **(shown or {})}
+        )
 
 
 def shaded_strip(

@@ -33,6 +33,7 @@ function addPanel(node) {
   content.className = "weightlift-report";
   const panel = { box, content, height: 0 };
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => panel.height };
+  options.getMaxHeight = () => (node.imgs?.length ? panel.height : Infinity);
   node.addDOMWidget("weightlift_report", "weightlift_report", box, options).serialize = false;
   return panel;
 }
@@ -41,6 +42,9 @@ function show(node, report) {
   const panel = (node.weightliftPanel ??= addPanel(node));
   replaceStale(node, panel.box);
   panel.content.style.opacity = report?.faded ? FADED : "";
+  // The editor adds a widget for a picture once that has loaded, and makes no room for it.
+  if (panel.widgets !== node.widgets.length) fitHeight(node);
+  panel.widgets = node.widgets.length;
   if (panel.shown === report) return;
   panel.shown = report;
   const text = report?.text ?? "";

@@ -20,7 +20,7 @@ from ..common import WeightliftError, arguments, text
 from .moments import NARROWEST, SKETCH_ROWS, Moments
 
 FORMAT_VERSION = 1
-PROBE_VALUES = 256
+SAMPLE_VALUES = 256
 FILL_IT = "Run the model inside `with calibrate(model)`, and use the calibration after that block."
 _KEY = "weightlift_calibration"
 _ANEW = "Copy it anew, or calibrate again."
@@ -33,6 +33,8 @@ class Layer(NamedTuple):
     """Its weight's."""
     moments: Moments
     """The same object for layers that share an input."""
+    sensitivity: float | None = None
+    """How much the model's output depends on its weight, if that was probed; see `Prober.sensitivities`."""
 
 
 @dataclass(eq=False, repr=False)
@@ -40,7 +42,7 @@ class Calibration:
     """The inputs that a model's linear layers got, as `calibrate` records them. Two of one model add up with `+`."""
 
     layers: dict[str, Layer] = field(default_factory=dict)
-    probes: dict[str, torch.Tensor] = field(default_factory=dict)
+    samples: dict[str, torch.Tensor] = field(default_factory=dict)
     """The first values of a few weights, which tell the model from another of the same shapes."""
     label: str = "The calibration"
 
@@ -51,6 +53,10 @@ class Calibration:
     @property
     def nbytes(self) -> int:
         return sum(record.nbytes for record in self.records)
+
+    @property
+    def is_probed(self) -> bool:
+        return any(layer.sensitivity is not None for layer in self.layers.values())
 
     def __repr__(self) -> str:
         return f"<Calibration: {self.summary()}>"
@@ -73,7 +79,9 @@ class Calibration:
             {name: (own.layers[name].rows, own.layers[name].moments.columns) for name in shared}
             for own in (self, other)
         ]
-        pairs = ((self.probes[name], other.probes[name]) for name in shared & self.probes.keys() & other.probes.keys())
+        pairs = (
+            (self.samples[name], other.samples[name]) for name in shared & self.samples.keys() & other.samples.keys()
+        )
         if self.layers and other.layers and not shared:
             raise WeightliftError(
                 f"{self.label} has no layer's name in common with the one that is added to it: they are for two "
@@ -89,8 +97,10 @@ class Calibration:
             parts = tuple(own.layers[name].moments for own in (self, other) if name in own.layers)
             if parts not in sums:
                 sums[parts] = sum(parts[1:], parts[0])
-            layers[name] = Layer(layer.rows, sums[parts])
-        return Calibration(layers, other.probes | self.probes)
+            probed = (own.layers[name].sensitivity for own in (self, other) if name in own.layers)
+            known = [sensitivity for sensitivity in probed if sensitivity is not None]
+            layers[name] = Layer(layer.rows, sums[parts], statistics.fmean(known) if known else None)
+        return Calibration(layers, other.samples | self.samples)
 
     def __radd__(self, other: object) -> "Calibration":
         return self if other == 0 else self + other  # type: ignore[operator]
@@ -106,13 +116,14 @@ class Calibration:
         """Write it as a safetensors file."""
         arguments.path("path", path)
         numbers = {record: number for number, record in enumerate(self.records)}
-        tensors = {f"probes.{name}": probe for name, probe in self.probes.items()}
+        tensors = {f"probes.{name}": sample for name, sample in self.samples.items()}
         for record, number in numbers.items():
             tensors |= {f"records.{number}.blocks": record.blocks, f"records.{number}.sketch": record.sketch}
         header = {
             "format_version": FORMAT_VERSION,
             "records": [[record.count, record.aside] for record in numbers],
             "layers": {name: [layer.rows, numbers[layer.moments]] for name, layer in self.layers.items()},
+            "sensitivities": {n: own.sensitivity for n, own in self.layers.items() if own.sensitivity is not None},
         }
         specs, metadata = {name: Spec.of(t) for name, t in tensors.items()}, {"format": "pt", _KEY: json.dumps(header)}
         if not self.layers:
@@ -148,13 +159,18 @@ class Calibration:
             )
         try:
             records = [_record(file, number, *counts) for number, counts in enumerate(header["records"])]
-            layers = {name: Layer(int(rows), records[number]) for name, (rows, number) in header["layers"].items()}
+            probed = {name: float(value) for name, value in header.get("sensitivities", {}).items()}
+            layers = {n: Layer(int(rows), records[own], probed.get(n)) for n, (rows, own) in header["layers"].items()}
+            if not all(0 <= value < math.inf for value in probed.values()):
+                raise ValueError
             if not all(layer.rows > 0 and len(name) <= limits.NAME_LENGTH for name, layer in layers.items()):
                 raise ValueError
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError):
             raise WeightliftError(f"{file.label} is damaged: its header does not fit its tensors. {_ANEW}") from None
-        probes = {name: file[f"probes.{name}"].float().flatten().clone() for name in layers if f"probes.{name}" in file}
-        loaded = cls(layers, probes, file.label)
+        samples = {
+            name: file[f"probes.{name}"].float().flatten().clone() for name in layers if f"probes.{name}" in file
+        }
+        loaded = cls(layers, samples, file.label)
         loaded.check_finite()
         blank = sum(record.nbytes for record in records if record.is_blank)
         if any(record.contradicts_itself for record in records) or blank > _MOST_BLANK * loaded.nbytes:
@@ -174,7 +190,7 @@ def _record(file: Checkpoint, number: int, count: Any, aside: Any) -> Moments:
 
 
 def are_related(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """Whether these are probes of one model's weights. With none to compare, they are taken to be."""
+    """Whether these are samples of one model's weights. With none to compare, they are taken to be."""
     cosines = [float(a @ b / (a.norm() * b.norm())) if a.shape == b.shape else 0.0 for a, b in pairs]
     known = [cosine for cosine in cosines if math.isfinite(cosine)]
     return not known or statistics.median(known) > _RELATED

@@ -55,7 +55,7 @@ class Executor:
     def measured(
         self, plan: Plan, progress: Progress | None = None, world: World | None = None, reserved: int = 0
     ) -> Plan:
-        """The plan within its `max_error` and its size limit, less `reserved` bytes, by trial runs.
+        """The plan within its `max_error`, by trial runs, and within its size limit, less `reserved` bytes.
 
         A sink that lays out its results ahead needs this.
         """
@@ -68,10 +68,10 @@ class Executor:
                     own.update(result.errors)
             return world.joined(own)
 
-        if plan.size_limit:
+        if plan.size_limit and plan.size_limit.is_asked:
             sizing.check_size(plan, reserved)
         plan = plan.within_max_error(errors([step for step in plan.steps if step.max_error]).decisive_db)
-        return sizing.filled(plan, errors(sizing.trials(plan)).decisive_db, reserved) if plan.size_limit else plan
+        return sizing.filled(plan, reserved) if plan.size_limit else plan
 
 
 def _metered(

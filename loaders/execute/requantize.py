@@ -49,11 +49,12 @@ def _changes(step: Step) -> bool:
     return step.action == "merge" or (step.action == "cast" and step.dtype is not None)
 
 
-def describe(changes: Plan, stored: Stored, codec: Codec, before: int, after: int) -> list[str]:
-    """The report, for a model of these sizes."""
+def describe(changes: Plan, stored: Stored, codec: Codec | None, before: int, after: int) -> list[str]:
+    """The report, for a model of these sizes. Without a codec the format is `auto`, whose note says what it chose."""
     own, sizes = sum(step.codec == codec for step in changes.steps), f"{text.size(before)} -> {text.size(after)}"
     others = f" and {rest:,} to other formats" if (rest := len(stored.errors.snr_db) - own) > 0 else ""
-    lines = [f"{text.count(own, 'layer')} to {codec.name}{others}: {sizes}, {stored.where}", *changes.notes]
+    chosen = f"{text.count(own, 'layer')} to {codec.name}{others}: " if codec else ""
+    lines = [f"{chosen}{sizes}, {stored.where}", *changes.notes]
     lines += [f"rounded from the GGUF's own values: {line}" for line in changes.gguf_error(stored.errors)]
     if merged := sum(bool(step.patches) for step in changes.steps):
         lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the one rounding")

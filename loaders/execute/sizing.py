@@ -1,86 +1,128 @@
-"""Filling a size limit: the bytes that a plan leaves over raise the layers that gain most to 8 or 16 bits."""
+"""Filling a size limit: the bytes that a plan leaves over raise the layers that gain most to more bits."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
+from statistics import median
 
 import torch
 
-from ..checkpoint.lazy import JoinedTensor
+from ..checkpoint.gguf_tensor import is_gguf_quantized
 from ..common import WeightliftError, text
 from ..common.knapsack import Option, best_levels
-from ..model.selection import nearest_fitting
+from ..model.host import Host
+from ..model.selection import is_conversion, nearest_fitting
 from ..plan import Plan, Step, output_specs
 from ..quant import UNPACKED
-from ..quant.gguf_error import noise
+from ..quant.codec import Codec
+from ..quant.error import FORMAT_DB, noise
 from ..quant.weight import is_quantized
 
-_RUNS, _RUN_ROWS = 4, 16
+_FEEDBACK_DB = 4.0
+_TIE, _GOLDEN = 1e-6, (5**0.5 - 1) / 2
 _HEADER_BYTES, _ENTRY_BYTES = 4096, 96  # at most: a file's own fields, and each tensor's apart from its name
 
 
-def check_size(plan: Plan, reserved: int) -> int:
-    """The bytes that the plan leaves of its limit, `reserved` apart. One that is over it is refused."""
+def check_size(plan: Plan, reserved: int) -> None:
+    """Refuse a plan that is over its limit, with `reserved` bytes apart."""
     assert plan.size_limit is not None
-    least = reserved + _HEADER_BYTES + sum(map(_nbytes, plan.steps))
+    least = _size([choices[0] for choices in _all_choices(plan)], reserved)
     if least > plan.size_limit.nbytes:
         unit = 10 ** (math.floor(math.log10(least)) - 3)
+        remedy = "Raise size_gb" + ("" if plan.size_limit.auto else ", or choose a smaller format")
         raise WeightliftError(
             f"{plan.size_limit.label}: size_gb is {plan.size_limit.nbytes / 1e9:g}, and these settings need at least "
-            f"{math.ceil(least / unit) * unit / 1e9:g}. Raise size_gb, or choose a smaller format."
+            f"{math.ceil(least / unit) * unit / 1e9:g}. {remedy}."
         )
-    return plan.size_limit.nbytes - least
 
 
-def trials(plan: Plan) -> list[Step]:
-    """Steps that round a sample of each layer in each codec that it could have.
+def filled(plan: Plan, reserved: int) -> Plan:
+    """The plan with its spare bytes spent where they take away the most error from the model's output.
 
-    They leave the LoRAs out, so that the choice does not move with a strength.
+    A format's error is much the same for any trained weight, so no weight is read.
     """
-    steps = []
-    for choice in (choice for step in plan.steps for choice in _choices(step) if choice.action == "quantize"):
-        source, rows = choice.source, choice.source.spec.rows
-        if choice.spec.shape == source.spec.shape:
-            if rows > _RUNS * _RUN_ROWS:
-                source = JoinedTensor([(source, run * rows // _RUNS, _RUN_ROWS) for run in range(_RUNS)])
-            steps.append(
-                Step(_trial_name(choice), source, codec=choice.codec, max_error=math.inf, moments=choice.moments)
-            )
-    return steps
-
-
-def filled(plan: Plan, snr_db: Mapping[str, float], reserved: int) -> Plan:
-    """The plan with its spare bytes spent, one rise at a time, where each byte takes away the most squared error.
-
-    `snr_db` is of each trial's output where it has a calibration, and otherwise of its weight.
-    """
-    choices = [_choices(step) for step in plan.steps]
-
-    def option(step: Step) -> Option:
-        return Option(_nbytes(step), noise(snr_db.get(_trial_name(step), 0)) if step.action == "quantize" else 0)
-
-    levels, spare = best_levels([list(map(option, own)) for own in choices], check_size(plan, reserved))
+    limit, choices = plan.size_limit, _all_choices(plan)
+    assert limit is not None
+    if limit.is_asked:
+        check_size(plan, reserved)
+    ladders = [
+        [Option(_nbytes(step), importance * _noise(step)) for step in own]
+        for own, importance in zip(choices, _importances(plan.steps), strict=True)
+    ]
+    levels, spare = best_levels(ladders, limit.nbytes - _size([own[0] for own in choices], reserved))
     steps = [own[level] for own, level in zip(choices, levels, strict=True)]
+    if limit.auto:
+        return Plan(steps, [_what_and_why(plan, steps, spare), *plan.notes])
     raised = Counter(_outcome(new) for old, new in zip(plan.steps, steps, strict=True) if new is not old)
     spent = ", ".join(f"{text.count(layers, 'layer')} {outcome}" for outcome, layers in sorted(raised.items()))
     return Plan(steps, [*plan.notes, f"size_gb: {spent or 'no layer raised'}; {text.size(spare)} to spare"])
 
 
-def _choices(step: Step) -> list[Step]:
+def _importances(steps: Sequence[Step]) -> list[float]:
+    """By a calibration's probes. Without them all are alike, so the smallest rise first, spread over the blocks."""
+    usual = median([step.sensitivity for step in steps if step.sensitivity is not None] or [1.0])
+    ranks = defaultdict[tuple[int, ...], Iterator[int]](count)
+    return [
+        (usual if step.sensitivity is None else step.sensitivity) + _TIE * (next(ranks[step.spec.shape]) * _GOLDEN % 1)
+        for step in steps
+    ]
+
+
+def _noise(step: Step) -> float:
+    if step.action != "quantize" or step.codec is None:
+        return 0.0
+    return noise(FORMAT_DB[step.codec.name] + _FEEDBACK_DB * step.feedback)
+
+
+def _all_choices(plan: Plan) -> list[list[Step]]:
+    assert plan.size_limit is not None
+    host = plan.size_limit.auto
+    ladder = host.ladder(plan.size_limit.is_asked) if host else (UNPACKED,)
+    return [_choices(step, ladder, host) for step in plan.steps]
+
+
+def _choices(step: Step, ladder: Sequence[Codec], auto: Host | None) -> list[Step]:
     """What a weight could become, the smallest first."""
     if step.action != "quantize" or step.codec is None or step.unquantized().codec == step.codec:
         return [step]
-    eight_bits, widest = nearest_fitting(UNPACKED, step.spec.shape), step.unquantized()
+    choices, widest = [step], step.unquantized()
     if step.dtype is None and widest.spec.dtype.itemsize > 2:
         widest = replace(widest, dtype=torch.bfloat16)
-    if step.codec.bits < 8 and eight_bits and not is_quantized(step.source):
-        return [step, replace(step, codec=eight_bits, fast_matmul=True), widest]
-    return [step, widest]
+    for codec in (nearest_fitting(own, step.spec.shape) for own in ladder):
+        wider = codec and choices[-1].codec and codec.bits > choices[-1].codec.bits
+        if codec and wider and (not is_quantized(step.source) or (auto and is_conversion(step.source, codec))):
+            choices.append(replace(step, codec=codec, fast_matmul=True))
+    if auto and choices[-1].codec and choices[-1].codec.bits == 8:
+        # 16 bits would give back nothing of what a GGUF has lost, and FP8 is slower where the card prefers int8.
+        if is_gguf_quantized(step.source) or (is_quantized(step.source) and auto.prefers_int8):
+            return choices
+        if is_quantized(step.source):
+            choices.pop()
+    return [*choices, widest]
 
 
-def _trial_name(step: Step) -> str:
-    return f"{step.name} as {step.codec.title}" if step.codec else step.name
+def _what_and_why(plan: Plan, steps: Sequence[Step], spare: int) -> str:
+    limit = plan.size_limit
+    assert limit is not None and limit.auto is not None
+    chosen = [new for old, new in zip(plan.steps, steps, strict=True) if old.action == "quantize"]
+    counts = Counter(own.codec.name if own.codec and own.action == "quantize" else "" for own in chosen)
+    left, size = counts.pop("", 0), text.size(limit.nbytes - spare)
+    made = [f"{text.count(layers, 'layer')} to {name}" for name, layers in counts.most_common()]
+    what = ", ".join([*made, f"{left:,} left as they are"] if left else made) if made else "nothing is rounded"
+    if limit.is_asked:
+        return f"auto: {what}, which is the most exact mix within size_gb ({size})"
+    if spare < 0:
+        why = f"the smallest that runs fast here, and still too large for {limit.auto.card}, so a part is offloaded"
+        return f"auto: {what}: {size} is {why}"
+    converted = any(own.action == "quantize" and own.codec == UNPACKED and is_quantized(own.source) for own in chosen)
+    faster = ", and int8 is faster there than FP8" if converted else ""
+    return f"auto: {what}: {size} fits {limit.auto.card} with room for sampling{faster}"
+
+
+def _size(steps: Sequence[Step], reserved: int) -> int:
+    return reserved + _HEADER_BYTES + sum(map(_nbytes, steps))
 
 
 def _outcome(step: Step) -> str:

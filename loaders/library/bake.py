@@ -82,7 +82,7 @@ def bake(
 
 def _plan_model(recipe: Recipe, model: StoredComponent, stack: Stack, is_set: bool) -> Plan:
     """Only this pack reads a folder. A single file is for ComfyUI's own loaders too."""
-    quantizes = bool(recipe.format) or model.is_gguf_quantized
+    quantizes = bool(recipe.format or recipe.size_gb) or model.is_gguf_quantized
     names = {} if is_set and not recipe.layout else stock_names(model, recipe.layout, quantizes)
     if not is_set:
         model = for_stock(model, names)

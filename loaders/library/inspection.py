@@ -11,7 +11,8 @@ from ..checkpoint.mapping import Checkpoint, Source
 from ..checkpoint.provenance import recorded_recipe
 from ..common import text
 from ..lora.stack import Lora, match_stack
-from ..model.gguf_formats import Target, convert_layers
+from ..model.gguf_formats import convert_layers
+from ..model.host import Host
 from ..model.pipeline import lacks_second_folder, with_second_folder
 from ..model.selection import select_layers
 from ..model.stored import StoredComponent
@@ -33,7 +34,7 @@ class Inspection:
     @property
     def notes(self) -> list[str]:
         weights, notes = self.weights, list(self.weights.notes)
-        notes += convert_layers(weights, weights.shapes, Target())[1]
+        notes += convert_layers(weights, weights.shapes, Host())[1]
         if unknown := weights.unknown_weights():
             notes.append(f"its family's table does not have {text.some(unknown)}")
         if weights.family and weights.family.second_folder and lacks_second_folder(weights):

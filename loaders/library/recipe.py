@@ -15,13 +15,13 @@ from ..common import Progress, WeightliftError, arguments
 from ..execute.executor import Executor
 from ..families.table import LAYOUTS, Layout
 from ..lora.stack import Lora, Stack, match_stack
-from ..model.gguf_formats import Target
+from ..model.host import Host
 from ..model.pipeline import with_second_folder
 from ..model.runnable import runnable
 from ..model.stored import TEXT_ENCODER_PREFIXES, StoredComponent
 from ..model.targets import bundled_encoders, encoders_target, target_of
 from ..plan import Plan, Policy, Step, plan
-from ..quant import codec_named
+from ..quant import AUTO, codec_named
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Recipe:
     `include` and `exclude` choose the tensors that come out; `quantize_include` and `quantize_exclude` the
     layers that get `format`. `dtype` is for all other floats, and `layout` renames a known family's tensors.
     With `strict`, a LoRA that does not apply in full is refused. A layer whose error is over `max_error` percent
-    stays in full precision. With `size_gb`, the result is at most that size, and `format` is the floor.
+    stays in full precision. With `size_gb`, the result is at most that size, and `format` is the floor;
+    without one, or with `auto`, it is the most exact mix of that size that ComfyUI 0.30.0 reads.
     With a `calibration`, or the path of one, 4- and 6-bit formats are rounded with error feedback.
     Without `format`, a GGUF's quantized layers get the narrowest formats that keep their error, unless `dtype` is set.
     """
@@ -106,9 +107,9 @@ class Recipe:
         policy = Policy(
             keys=self.keys,
             dtype=self.dtype or model.one_dtype,
-            gguf=None if self.dtype or (self.layout == "diffusers" and model.linear is None) else Target(),
+            gguf=None if self.dtype or (self.layout == "diffusers" and model.linear is None) else Host(),
             dtypes=dtypes or {},
-            codec=codec_named(self.format) if self.format else None,
+            codec=None if self.format in (None, "", AUTO) else codec_named(str(self.format)),
             layers=KeyFilter(self.quantize_include, self.quantize_exclude),
             fast_matmul=self.fast_matmul,
             max_error=self.max_error,
@@ -116,6 +117,8 @@ class Recipe:
             lora_mode="auto",
             calibration=Calibration.load(given, self.mmap) if isinstance(given, (str, os.PathLike)) else given,
         )
+        if self.format == AUTO or (self.size_gb and not self.format):
+            policy = policy.automatic(Host())
         # A torch module, which is what names the linear layers, decodes its weights without ComfyUI's kernels.
         component, changes = (model, []) if model.linear else runnable(model)
         made = plan(component, stack.model, policy)
@@ -144,7 +147,10 @@ class Recipe:
 
     def record(self, model: StoredComponent, stack: Stack, made: Plan) -> dict[str, Any]:
         """What the plan does of the recipe, as it goes into a baked file's header: files' names, and no folder's."""
-        layers, format = KeyFilter(self.quantize_include, self.quantize_exclude), made.format_written(self.format)
+        layers, format = (
+            KeyFilter(self.quantize_include, self.quantize_exclude),
+            made.format_written(self.format or (AUTO if self.size_gb else None)),
+        )
         rounded = [step for step in made.steps if step.action == "quantize"]
         return {
             "source": model.checkpoint.name,
@@ -156,7 +162,7 @@ class Recipe:
             **{
                 name: getattr(self, name)
                 for name in ("max_error", "size_gb")
-                if getattr(self, name) and (self.format or rounded)
+                if getattr(self, name) and (self.format or self.size_gb or rounded)
             },
             **({"calibrated": True} if any(step.feedback for step in rounded) else {}),
             **model.facts(),

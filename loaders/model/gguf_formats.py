@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from ..checkpoint.filters import KeyFilter
 from ..checkpoint.gguf_tensor import is_gguf_quantized, stored_size
@@ -13,8 +12,10 @@ from ..families.companions import unquantized_encoder
 from ..families.precision import is_measured_by_host
 from ..quant import NARROW, UNPACKED
 from ..quant.codec import Codec
-from ..quant.gguf_error import FORMAT_DB, added_db, stored_db
+from ..quant.error import FORMAT_DB
+from ..quant.gguf_error import added_db, stored_db
 from .component import Component, layer_spellings
+from .host import Host
 from .selection import nearest_fitting
 from .single_file import never_quantized
 
@@ -23,40 +24,29 @@ MOST_ADDED_DB = 1.5
 _READ_RAW = re.compile(r"relative_attention_bias|pos_embed|position_embedding|^lm_head\.")
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where the converted model is to run."""
-
-    formats: tuple[Codec, ...] = tuple(codec for codec in NARROW if codec.host_version == Codec.host_version)
-    """Those of `NARROW` that it has; by default, the oldest ComfyUI's."""
-    room: int = 0
-    """The bytes that its card has for weights; 0 where there is no card to fit."""
-    is_known: bool = False
-
-
 def convert_layers(
-    component: Component, shapes: Mapping[str, tuple[int, ...]], target: Target, keys: KeyFilter | None = None
+    component: Component, shapes: Mapping[str, tuple[int, ...]], host: Host, keys: KeyFilter | None = None
 ) -> tuple[dict[str, Codec], list[str]]:
     """The codec of each weight to convert, and notes. `shapes` are the weights' once their LoRAs are merged."""
     tensors = component.tensors
     if not any(map(is_gguf_quantized, tensors.values())):
         return {}, []
     names = [name for name in _convertible(component, shapes) if not keys or keys.keeps(*layer_spellings(name))]
-    ladders = _ladders(component, {name: shapes[name] for name in names}, target.formats)
+    ladders = _ladders(component, {name: shapes[name] for name in names}, host.formats)
     stored, chosen = sum(map(stored_size, tensors.values())), {name: own[-1] for name, own in ladders.items()}
 
     def size(codecs: Mapping[str, Codec]) -> int:
         return sum(codecs[n].nbytes(shapes[n]) if n in codecs else tensor.spec.nbytes for n, tensor in tensors.items())
 
     notes, exact = [], size(chosen)
-    if stored <= target.room < exact:
+    if stored <= host.room < exact:
         floor = {name: own[0] for name, own in ladders.items()}
-        if (spare := target.room - size(floor)) >= 0:
+        if (spare := host.room - size(floor)) >= 0:
             chosen = _raised(component, shapes, ladders, spare)
             notes.append(f"some layers have fewer bits, so that it fits your card, as {text.size(exact)} would not")
         else:
             notes.append("the GGUF would fit your card, and no mix of these formats does, so a part is offloaded")
-    if not target.is_known:
+    if not host.is_known:
         later = {name: own[-1] for name, own in _ladders(component, {n: shapes[n] for n in names}, NARROW).items()}
         if size(later) < 0.95 * exact:
             best = Counter(codec for codec in later.values() if codec.bits < 8).most_common(1)[0][0]

@@ -12,6 +12,7 @@ from ..quant.codec import Codec
 from ..quant.weight import QuantizedWeight, has_scales, is_quantized, stored_codec
 from .component import Component, layer_spellings
 
+NO_MATCH = "no linear layer matches"
 _LEFT = ("left", "already quantized: left")
 
 
@@ -69,7 +70,7 @@ def select_layers(
         for note, layers in counts.items()
     ]
     if unused := keys.unused(spelling for name in linear for spelling in layer_spellings(name)):
-        notes.append(f"no linear layer matches {text.some(unused)}")
+        notes.append(f"{NO_MATCH} {text.some(unused)}")
     return chosen, notes
 
 

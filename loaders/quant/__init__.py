@@ -12,6 +12,8 @@ from .nvfp4 import NVFP4
 CODECS: dict[str, Codec] = {codec.name: codec for codec in (E4M3, E5M2, INT8, MXFP8, INT8_CONVROT, NVFP4, W4A8, W6A8)}
 """The formats that can be written."""
 READ_ONLY = (W4A4,)
+AUTO = "auto"
+"""In a format's place: the most exact mix that fits."""
 DEFAULT = E4M3
 UNPACKED = INT8_CONVROT
 """What a layer gets when it needs more than 4 or 6 bits."""
@@ -21,5 +23,5 @@ NARROW = (W4A8, NVFP4, W6A8)
 
 def codec_named(name: str) -> Codec:
     if name not in CODECS:
-        raise WeightliftError(f"'{name}' is not a format. Choose one of {', '.join(CODECS)}.")
+        raise WeightliftError(f"'{name}' is not a format. Choose one of {', '.join(CODECS)}, or {AUTO}.")
     return CODECS[name]

@@ -94,6 +94,8 @@ class Codec:
     """Whether ComfyUI can keep an embedding in it."""
     fast_matmul_check: ClassVar[str] = ""
     """The host's function that says whether a GPU has a kernel for it, if not all do."""
+    oldest_card: ClassVar[tuple[int, int]] = (7, 5)
+    """Otherwise, the compute capability that its kernel needs."""
     host_ignores_exact_matmul: ClassVar[bool] = False
     takes_feedback: ClassVar[bool] = False
     """Whether a calibration rounds it better. Then it has `grid` and `store`."""
@@ -114,9 +116,8 @@ class Codec:
                 f"{label} is quantized, and does not say in which format. Use its bf16 or fp16 version."
             )
         if self.host_name not in formats:
-            remedy = (
-                f"Update it to {self.host_version}, or use another format, such as FP8." if self.decodes else _UNKNOWN
-            )
+            other = "nvfp4" if self.bits < 6 and "nvfp4" in formats else "int8_convrot"
+            remedy = f"Update it to {self.host_version}, or use {other}, which it has." if self.decodes else _UNKNOWN
             raise WeightliftError(
                 f"{label}: this ComfyUI cannot run {text.printable(self.host_name)} weights. {remedy}"
             )

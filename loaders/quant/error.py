@@ -11,6 +11,17 @@ from .codec import Codec, Parts
 
 _SAMPLED_ROWS = 32
 _EXACT_SNR_DB = 150.0
+FORMAT_DB = {
+    "int8_convrot": 42.2,
+    "int8": 41.4,
+    "w6a8": 33.8,
+    "fp8_e4m3fn": 31.5,
+    "mxfp8": 31.5,
+    "fp8_e5m2": 25.5,
+    "w4a8": 22.7,
+    "nvfp4": 20.4,
+}
+"""Each format's usual signal to noise on trained weights."""
 
 
 class ErrorSample:
@@ -33,6 +44,11 @@ class ErrorSample:
 
 def signal_to_noise(signal: float, noise: float) -> float:
     return min(20 * math.log10(signal / noise if signal and noise else math.inf), _EXACT_SNR_DB)
+
+
+def noise(snr_db: float) -> float:
+    """The squared error, as a share of the weight's squared norm."""
+    return math.pow(10, -snr_db / 10)
 
 
 def percent(snr_db: float) -> float:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 from ..checkpoint.gguf_tensor import gguf_kind, stored_pieces
 from ..checkpoint.lazy import LazyTensor
+from .error import noise
 
-# Signal to noise, of llama.cpp's quantizer and of ComfyUI's on flan-t5-base's encoder.
+# Signal to noise, of llama.cpp's quantizer on flan-t5-base's encoder.
 GGUF_DB = {
     "Q8_0": 45.3,
     "Q6_K": 34.9,
@@ -33,7 +34,6 @@ GGUF_DB = {
     "IQ1_S": 6.2,
     "IQ1_M": 4.7,
 }
-FORMAT_DB = {"int8_convrot": 42.2, "int8": 41.4, "w6a8": 33.8, "w4a8": 22.7, "nvfp4": 20.4}
 _BF16_DB = 55.0
 _DB_PER_BIT = 6.02  # the most that any type can have, so a type that is not listed is never rounded too coarsely
 
@@ -44,10 +44,6 @@ def stored_db(tensor: LazyTensor) -> float:
     if not all(kind and not kind.name.startswith("TQ") for kind in kinds):
         return math.inf
     return max(GGUF_DB.get(kind.name, _DB_PER_BIT * 8 * kind.nbytes / kind.values) for kind in kinds if kind)
-
-
-def noise(snr_db: float) -> float:
-    return math.pow(10, -snr_db / 10)
 
 
 def added_db(before_db: float, rounding_db: float) -> float:

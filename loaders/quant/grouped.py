@@ -33,6 +33,7 @@ class Grouped(Codec):
     shared = (_CODEBOOK,)
     takes_feedback = True
     working_copies = 28
+    oldest_card = (8, 0)
     always_fast = True
     host_ignores_exact_matmul = True
 

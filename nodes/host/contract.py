@@ -13,7 +13,7 @@ from ...loaders.common import WeightliftError, text
 REQUIRED = {
     "folder_paths": "cache_helper.active folder_names_and_paths get_filename_list get_folder_paths "
     "get_output_directory get_save_image_path models_dir",
-    "nodes": "common_ksampler",
+    "nodes": "VAEDecode.decode common_ksampler",
     "comfy.cli_args": "args.disable_metadata args.disable_mmap",
     "comfy.controlnet": "ControlLora",
     "comfy.lora": "calculate_shape calculate_weight model_lora_keys_clip model_lora_keys_unet",
@@ -24,7 +24,7 @@ REQUIRED = {
     "current_loaded_models ensure_pin_registerable extra_reserved_memory free_memory get_free_memory get_torch_device "
     "get_total_memory lora_compute_dtype minimum_inference_memory pin_memory supports_cast supports_fp8_compute "
     "supports_mxfp8_compute supports_nvfp4_compute text_encoder_device throw_exception_if_processing_interrupted "
-    "unet_dtype unet_manual_cast unet_offload_device unpin_memory",
+    "unet_dtype unet_manual_cast unet_offload_device unload_all_models unpin_memory",
     "comfy.model_patcher": "CoreModelPatcher LowVramPatch.is_lowvram_patch ModelPatcher "
     "ModelPatcherDynamic.unregister_inactive_pins",
     "comfy.model_sampling": "EDM ModelSamplingContinuousEDM ModelSamplingDiscrete V_PREDICTION",
@@ -34,6 +34,8 @@ REQUIRED = {
     "comfy.patcher_extension": "CallbacksMP.ON_CLEANUP CallbacksMP.ON_LOAD CallbacksMP.ON_PREPARE_STATE "
     "CallbacksMP.ON_PRE_RUN PatcherInjection WrappersMP.PREDICT_NOISE WrappersMP.PREPARE_SAMPLING",
     "comfy.quant_ops": "QUANT_ALGOS",
+    "comfy.sample": "fix_empty_latent_channels prepare_noise sample_custom",
+    "comfy.samplers": "KSAMPLER KSampler",
     "comfy.sampler_helpers": "estimate_memory",
     "comfy.sd": "CLIP.encode_from_tokens_scheduled CLIP.tokenize CLIPType VAE detect_te_model "
     "load_state_dict_guess_config load_text_encoder_state_dicts",
@@ -42,7 +44,7 @@ REQUIRED = {
 }
 OPTIONAL = {
     "comfy.model_prefetch": "pause_malloc_graph",
-    "comfy.ops": "CombinedLinear",
+    "comfy.ops": "CombinedLinear get_disabled_quant_formats",
     "comfy.storage": "annotate_state_dict state_dict_fast_disk",
 }
 """Those of later hosts, used through `optional`."""
@@ -57,7 +59,8 @@ MEMBERS = {
     "CLIP": "cond_stage_model multi_modal_projector tokenizer transformer vision_model",
     "enum": "EPS STABLE_DIFFUSION",
     "patch": "inplace_update loaded_keys lora_metadata",
-    "sampling": "class_obj cond model_patcher patches_replace previous_controlnet transformer_options",
+    "sampling": "class_obj cond model_patcher patches_replace previous_controlnet sigmas transformer_options",
+    "latent": "downscale_ratio_spacial downscale_ratio_temporal noise_mask",
     "argument": "embedding_directory evict_active full_precision_mm mixed_ops output_clip output_model output_vae "
     "sampler_name subsets te_model_options torch_compile_kwargs",
     "later hosts": "comfy_force_forward fast_disk linears qwen_image21_cache with_config",

@@ -12,11 +12,12 @@ import folder_paths
 import torch
 
 from ...loaders.common import Progress
+from . import contract
 
 if TYPE_CHECKING:
     from ...loaders.execute.cache import Cache
     from ...loaders.execute.executor import Executor
-    from ...loaders.model.gguf_formats import Target
+    from ...loaders.model.host import Host
     from ...loaders.quant.codec import Codec
 
 _BAR_STEPS = 1000
@@ -113,25 +114,32 @@ def require_codec(codec: "Codec", label: str) -> None:
     codec.check_runs_in(comfy.quant_ops.QUANT_ALGOS, label)
 
 
-def gguf_target(device: torch.device) -> "Target":
-    """The narrow formats that this host runs, and the card's memory less what sampling needs.
-
-    It goes by all of the card, not by what is free, so that every run converts a file alike.
-    """
-    from ...loaders.model.gguf_formats import Target
-    from ...loaders.quant import NARROW
+def described(device: torch.device) -> "Host":
+    """This ComfyUI and a device of it. It goes by all of a card, not what is free, so every run chooses alike."""
+    from ...loaders.model.host import Host
+    from ...loaders.quant import DEFAULT, NARROW, UNPACKED
 
     def runs(codec: "Codec") -> bool:
         held = all(can_hold(part.dtype, device) for part in codec.parts((256, 256)).values())
         return held and codec.host_name in comfy.quant_ops.QUANT_ALGOS
 
     management, formats = comfy.model_management, tuple(filter(runs, NARROW))
-    if device.type == "cpu":
-        return Target(formats, is_known=True)
     total = management.get_total_memory(device)
-    return Target(formats, int(total - max(management.minimum_inference_memory(), _FOR_SAMPLING * total)), True)
+    return Host(
+        formats,
+        room=max(int(total - max(management.minimum_inference_memory(), _FOR_SAMPLING * total)), 1),
+        is_known=True,
+        fast=tuple(codec for codec in formats if has_fast_matmul(codec, device)),
+        prefers_int8=has_fast_matmul(UNPACKED, device) and not has_fast_matmul(DEFAULT, device),
+        card=f"your {total / 2**30:.0f} GB {'of RAM' if device.type == 'cpu' else 'card'}",
+    )
 
 
 def has_fast_matmul(codec: "Codec", device: torch.device) -> bool:
-    check = codec.fast_matmul_check
-    return bool(getattr(comfy.model_management, check)(device)) if check else device.type == "cuda"
+    """Later hosts say which formats they only emulate. None says which cards have the int8 kernels."""
+    emulated = contract.optional("comfy.ops", "get_disabled_quant_formats")
+    if device.type != "cuda" or (emulated and codec.host_name in emulated(device)):
+        return False
+    if codec.fast_matmul_check:
+        return bool(getattr(comfy.model_management, codec.fast_matmul_check)(device))
+    return torch.cuda.get_device_capability(device) >= codec.oldest_card

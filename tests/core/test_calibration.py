@@ -204,24 +204,6 @@ def test_a_calibration_in_other_names_or_a_bad_file_gets_its_own_cause(tmp_path,
         Calibration.load("")
 
 
-def test_size_gb_raises_the_layer_whose_output_suffers():
-    """The weights are alike, but one's inputs lie where it has no gain, so that its output is mostly rounding."""
-    model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(256, 64, bias=False) for _ in range(4))}).requires_grad_(
-        False
-    )
-    for weak in (0, 3):
-        with calibrate(model) as made:
-            for number, layer in enumerate(model["blocks"]):
-                x = noise(400, 256, seed=number)
-                layer(x - 0.9 * x @ torch.linalg.pinv(layer.weight) @ layer.weight * (number == weak))
-        with refused("need at least") as refusal:
-            dict(Recipe(model.state_dict(), format="nvfp4", size_gb=1e-6).stream())
-        one_more = float(re.search(r"least (\S+)\. ", str(refusal.value))[1]) + 9000 / 1e9
-        found = dict(Recipe(model.state_dict(), format="nvfp4", size_gb=one_more, calibration=made).stream())
-        raised = [number for number in range(4) if found[f"blocks.{number}.weight"].dtype != torch.uint8]
-        assert raised == [weak]
-
-
 def test_max_error_goes_by_the_output_and_tokens_may_come_one_at_a_time():
     model = one_layer(48, 256)
     with calibrate(model) as made:

@@ -16,7 +16,7 @@ from weightlift import Checkpoint, Recipe, bake, load_into
 from weightlift.loaders.execute.executor import Executor
 from weightlift.loaders.families import FAMILIES, detect
 from weightlift.loaders.families.gguf_shapes import unfolded
-from weightlift.loaders.model.gguf_formats import Target
+from weightlift.loaders.model.host import Host
 from weightlift.loaders.model.stored import StoredComponent
 from weightlift.loaders.plan import Policy, plan
 from weightlift.loaders.quant import CODECS, NARROW
@@ -30,7 +30,7 @@ BITS = {"nvfp4": 4.5, "w4a8": 4.5, "w6a8": 6.5, "int8_convrot": 8}
 
 def converted(path, formats=NARROW, room=0):
     """Each layer's format, the tensors and the notes, as a loader would make them."""
-    made = plan(StoredComponent.of(Checkpoint(path)), {}, Policy(gguf=Target(tuple(formats), room, True)))
+    made = plan(StoredComponent.of(Checkpoint(path)), {}, Policy(gguf=Host(tuple(formats), room, True)))
     tensors = {name: t for result in Executor("cpu").run(made.tasks) for name, t in result.tensors().items()}
     return {step.name: step.codec.name for step in made.steps if step.codec}, tensors, "\n".join(made.notes)
 

@@ -22,7 +22,7 @@ from support.answers import refused
 from support.matrix import FULL
 from weightlift import Recipe, bake, load_into
 from weightlift.loaders.execute.executor import Executor
-from weightlift.loaders.model.gguf_formats import Target
+from weightlift.loaders.model.host import Host
 from weightlift.loaders.plan import Policy, plan
 from weightlift.loaders.quant import NARROW
 
@@ -251,7 +251,7 @@ def test_trained_models_from_llama_cpps_quantizer(trained, kind):
 
     linear = frozenset(f"{name}.weight" for name, layer in ours.named_modules() if type(layer) is torch.nn.Linear)
     model = replace(Recipe(path).open(), linear=linear)
-    made = plan(model, {}, Policy(gguf=Target(NARROW)))
+    made = plan(model, {}, Policy(gguf=Host(NARROW)))
     steps = [
         step for step in made.steps if step.codec and (FULL or re.search(r"\.[45]\.(?:layer|mlp|self)", step.name))
     ]

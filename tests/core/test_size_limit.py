@@ -14,6 +14,8 @@ from support import answers, files, kitchen, toy
 from support.answers import refused
 from weightlift import Recipe, WeightliftError, bake, load_into
 from weightlift.__main__ import main
+from weightlift.loaders.checkpoint.lazy import HeldTensor
+from weightlift.loaders.execute.executor import Executor
 from weightlift.loaders.quant import CODECS
 
 NAMES = [f"blocks.{number}.fc.weight" for number in range(8)]
@@ -39,14 +41,14 @@ def test_layers_rise_to_8_bits_before_any_to_16_and_the_error_falls():
     assert errors == sorted(errors, reverse=True)
 
 
-def test_the_layer_that_gains_most_rises_first():
-    spiky = WEIGHTS[NAMES[5]].index_fill(1, torch.tensor(0), 2.0)
-    assert bits(dict(Recipe(WEIGHTS | {NAMES[5]: spiky}, format="int8", size_gb=0.00075).stream())) == [
-        *[8] * 5,
-        16,
-        8,
-        8,
-    ]
+def test_without_probes_the_smallest_rise_first_spread_over_the_blocks_and_no_weight_is_read(monkeypatch):
+    small = samples.random_weights({f"blocks.{n}.k.weight": (64, 256) for n in range(8)}, torch.bfloat16)
+    recipe = Recipe(WEIGHTS | small, format="w4a8", size_gb=0.0007)
+    found = dict(recipe.stream())
+    assert {found[name].nbytes for name in small} == {64 * 256}
+    assert [bits(found)[half : half + 4].count(8) for half in (0, 4)] == [2, 2]
+    monkeypatch.setattr(HeldTensor, "read_rows", None)
+    assert Executor("cpu").measured(recipe.plan()).size_limit is None
 
 
 def test_a_size_that_cannot_be_met_is_refused_with_the_least(tmp_path):
@@ -56,8 +58,8 @@ def test_a_size_that_cannot_be_met_is_refused_with_the_least(tmp_path):
     least = float(re.search(r"at least ([\d.]+\d)", str(error.value))[1])
     (out,) = bake(Recipe(path, format="nvfp4", size_gb=least), tmp_path / "out.safetensors").files
     assert 0.97 * least < out.stat().st_size / 1e9 <= least
-    with refused("size_gb needs a format"):
-        Recipe(path, size_gb=1).plan()
+    with refused("auto has no card to ask", "--size-gb"):
+        Recipe(path, format="auto").plan()
     for bad in (-1, float("nan"), float("inf"), "8"):
         with refused("size_gb is"):
             Recipe(path, size_gb=bad)
@@ -69,6 +71,20 @@ def test_a_quantized_model_keeps_what_the_size_allows_as_it_is_stored():
     kept = [name for name, own in zip(NAMES, bits(found), strict=True) if own == 8]
     assert 0 < len(kept) < 8
     answers.assert_same(*({name: tensors[name] for name in kept} for tensors in (found, stored)))
+
+
+@pytest.mark.parametrize(("size", "expected"), [(0.5, [4, 8]), (0.68, [8]), (0.82, [8, 16]), (9, [16])])
+def test_a_size_alone_gives_the_most_exact_mix_that_the_oldest_comfyui_reads(tmp_path, capsys, size, expected):
+    source, out = files.save(tmp_path / "in.safetensors", WEIGHTS), tmp_path / "out.safetensors"
+    assert main(["bake", str(source), "--size-gb", str(size / 1e3), "-o", str(out)]) == 0
+    found = load_file(out)
+    assert sorted(set(bits(found))) == expected
+    assert out.stat().st_size <= size * 1e6
+    formats = {kitchen.options_of(found, name)["format"] for name in NAMES if f"{name}_scale" in found}
+    assert formats <= {"nvfp4", "int8_tensorwise"}
+    assert "the most exact mix within size_gb" in capsys.readouterr().out
+    again = bake(Recipe(source, format="auto", size_gb=size / 1e3), tmp_path / "again.safetensors").files[0]
+    assert again.read_bytes() == out.read_bytes()
 
 
 def test_the_error_limit_is_met_first_and_then_the_size():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from support import answers, gpu, host
-from support.calibrating import assert_alike, calibrated
+from support.calibrating import assert_alike, calibrated, sensitivity_error
 from support.matrix import cases
 from support.simulated_gpu import card
 from weightlift import Recipe, calibrate
@@ -22,6 +22,12 @@ def test_a_model_that_does_not_fit_gives_the_calibration_of_one_that_does(format
     if gpu.SIMULATED and gpu.VRAM != "high":
         with gpu.small_card(12_000_000):
             assert_alike(calibrated(model, steps=1), expected, 0.02)
+
+
+def test_an_offloaded_int8_model_is_probed_as_the_16_bit_one_is():
+    wide, small = (host.load(gpu.model_file(format=format)) for format in ("bf16", "int8_convrot"))
+    found, expected = (calibrated(own, steps=1, probe=True) for own in (host.offload(small, 0), wide))
+    assert sensitivity_error(found, expected) < 0.2
 
 
 @pytest.mark.vram("dynamic")

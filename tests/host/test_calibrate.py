@@ -1,8 +1,11 @@
 """Calibrate and its companions, in a real ComfyUI."""
 
+import shutil
+
 import pytest
 import samples
 import torch
+from demo_inputs import DemoInputs
 from environment import ROOT
 
 from support import answers, calibrating, encoders, host, quantized
@@ -68,16 +71,34 @@ def test_a_layer_that_the_host_computes_without_calling_it_is_recorded(mode):
     )
     for name, tensors in (("int8", stored), ("plain", {key: tensor.float() for key, tensor in exact.items()})):
         model = host.load(host.put("diffusion_models", f"{name}.safetensors", tensors, samples.HEADERS.get("h3")))
-        found.append(calibrated(host.stack(model, (lora, 1.0), mode=mode) if mode else model))
+        found.append(calibrated(host.stack(model, (lora, 1.0), mode=mode) if mode else model, probe=True))
     assert "blocks.0.mlp.fc2" in found[0].layers
     assert_alike(*found, 0.05)
+    assert calibrating.sensitivity_error(*found) < 0.3
+    assert found[0].layers["blocks.0.mlp.fc2"].sensitivity > 0
+
+
+def test_the_trained_models_bytes_go_where_they_count_and_a_chain_probes_once(models):
+    shutil.copytree(ROOT / "demo" / "model", models / "diffusion_models" / "drawings")
+    model, calls = host.load("drawings"), []
+    model.model.diffusion_model.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    seen, unseen = (DemoInputs().make(*prompt, 4)[:2] for prompt in (("house", "noon"), ("tree", "night")))
+    probed = host.call("Calibrate", model, *seen, steps=2)[0]
+    assert len(calls) == 2 + 1 + 12  # 60 layers need 12 passes
+    chained = host.call("Calibrate", model, *seen, steps=2, calibration=probed)[0]
+    unprobed = host.call("Calibrate", model, *seen, steps=2, probe=False)[0]
+    assert (len(calls), chained.is_probed, unprobed.is_probed) == (19, True, False)
+    assert_alike(probed, unprobed, 1e-6)
+    fitted = (host.fp8(model, format="nvfp4", size_gb=0.0072, calibration=own) for own in (probed, unprobed))
+    better, worse = (host.call("CompareModels", model, own, *unseen)[0] for own in fitted)
+    assert better < 0.9 * worse
 
 
 def test_a_compiled_model_gives_the_same_records(model):
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
     set_torch_compile_wrapper(compiled := model.clone(), backend="eager")
-    assert_alike(calibrated(compiled), calibrated(model), 1e-5)
+    assert_alike(calibrated(compiled, probe=True), calibrated(model), 1e-5)
 
 
 def test_another_models_calibration_is_refused_and_cancel_leaves_the_model_clean(model):
@@ -95,7 +116,7 @@ def test_another_models_calibration_is_refused_and_cancel_leaves_the_model_clean
     management = host.comfy.model_management
     management.interrupt_current_processing()
     with pytest.raises(management.InterruptProcessingException):
-        calibrated(model)
+        calibrated(model, probe=True)
     assert hooks() == before
 
 
@@ -104,6 +125,7 @@ def test_a_trained_text_encoder_is_calibrated_on_prompts(smollm):
     prompts = "\n".join(" ".join(passages[start : start + 40]) for start in range(0, 160, 40))
     calibration, expected = host.call("CalibrateTextEncoder", clip, prompts)[0], encoders.encoded(clip)
     assert len(calibration.layers) == 210
+    assert calibration.is_probed
     plain, fed = (
         host.call("OptimizeTextEncoder", clip, "nvfp4", include_keys="v_proj,k_proj", calibration=own)[0]
         for own in (None, calibration)

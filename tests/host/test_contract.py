@@ -22,7 +22,7 @@ REQUIRED = [f"{module}.{name}" for module, names in contract.REQUIRED.items() fo
 METHODS = [name for name, value in vars(contract.Patcher).items() if callable(value) and not name.startswith("__")]
 NOT_THE_HOSTS = {"__tensor_flatten__", "remove_duplicate", "embedding_dim", "num_embeddings"}  # torch's
 NOT_THE_HOSTS |= {"edm_mean", "edm_std"}  # keys of files
-NODES = [name for name in dir(host.extension) if re.match("Load|Apply|Fp8|Optimize|Block|Save|Calibrate", name)]
+NODES = [name for name in dir(host.extension) if re.match("Load|Apply|Fp8|Optimize|Block|Save|Calibrate|Compare", name)]
 
 
 def nodes_in(*patterns, root=ROOT):

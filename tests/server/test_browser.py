@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
@@ -19,6 +20,7 @@ from support import browser, files, served
 from support.browser import on_node, prompt, queue, set_widgets
 
 LOAD, STACK, FP8, OFFLOAD = KINDS = [kind for kind, _ in served.four_nodes("wan")]
+COMPARE = "WeightliftCompareModels"
 SEARCHES = {
     "diffusers": "Load Sharded Checkpoint",
     "multiple loras": "Apply LoRA Stack",
@@ -163,6 +165,43 @@ def test_from_search_to_a_damaged_shard(server, page, tmp_path):
     shoot(page, tmp_path, "error")
 
 
+def test_fit_calibrate_and_compare_show_both_pictures_on_the_node(server, page, tmp_path):
+    shutil.copytree(ROOT / "demo" / "model", server.base / "models" / "diffusion_models" / "drawings")
+    page.evaluate(
+        """(kinds) => {
+          app.graph.clear();
+          app.canvas.ds.offset = [0, 0];
+          const [load, inputs, calibrate, fit, compare] = kinds.map((kind, n) => {
+            const node = app.graph.add(LiteGraph.createNode(kind));
+            node.pos = [90 + 460 * ((n + 1) % 5), 180];
+            return node;
+          });
+          for (const node of [calibrate, fit, compare]) load.connect(0, node, 0);
+          for (const node of [calibrate, compare]) {
+            ["positive", "latent_image"].forEach((name, n) => inputs.connect(n, node, node.findInputSlot(name)));
+          }
+          calibrate.connect(0, fit, fit.findInputSlot("calibration"));
+          fit.connect(0, compare, 1);
+          inputs.connect(2, compare, compare.findInputSlot("vae"));
+        }""",
+        [LOAD, "DemoInputs", "WeightliftCalibrate", FP8, COMPARE],
+    )
+    set_widgets(page, LOAD, {"checkpoint": f"drawings/{samples.shard_name(1, 3)}"})
+    set_widgets(page, FP8, {"size_gb": 0.007})
+    assert queue(page) == "execution_success"
+    page.wait_for_function(
+        """(kind) => {
+          const node = app.graph.findNodesByType(kind)[0], picture = node.widgets.at(-1);
+          return node.imgs?.[0].width === 64 && picture.name.includes("image") && picture.y + 200 < node.size[1];
+        }""",
+        arg=COMPARE,
+    )
+    shoot(page, tmp_path, "compare")
+    fitted, compared = (on_node(page, own, "return node.weightliftPanel.content.textContent") for own in (FP8, COMPARE))
+    assert "the most exact mix within size_gb" in fitted
+    assert 0 < float(re.match(r"error ([\d.]+)%", compared)[1]) < 3
+
+
 def test_refresh_offers_new_files_in_every_row(server, page):
     def offered(kind, name):
         return on_node(page, kind, "return node.widgets.find((w) => w.name === value).options.values", name)
@@ -189,7 +228,7 @@ def test_a_stack_saved_with_no_rows_opens_with_none(page):
 
 def test_example_workflows_are_offered_with_their_thumbnails(server, page):
     assert sorted(server.call("/workflow_templates")["weightlift"]) == [path.stem for path in TEMPLATES]
-    assert len({json.loads(path.read_bytes())["id"] for path in TEMPLATES}) == len(TEMPLATES) == 6
+    assert len({json.loads(path.read_bytes())["id"] for path in TEMPLATES}) == len(TEMPLATES) == 7
     for path in TEMPLATES:
         reply = page.request.get(f"{server.url}/api/workflow_templates/weightlift/{quote(path.stem)}.jpg")
         assert reply.ok

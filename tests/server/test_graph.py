@@ -1,16 +1,18 @@
 """The four nodes through a real ComfyUI's queue, against stock nodes and float64."""
 
 import os
+import re
 
 import gguf_samples
 import graphs
 import pytest
 import torch
 import transformers
+from comfy_server import JobError
 from graphs import fp8, load, offload, stack
 from safetensors.torch import load_file
 
-from support import answers, docs, files, served
+from support import answers, docs, files, quantized, served
 from support.matrix import FULL, cases
 from support.served import four_nodes, latent, rows, saved, stock_lora, unet
 
@@ -250,3 +252,20 @@ def test_a_gguf_is_listed_where_people_keep_it_and_runs_with_the_four_nodes(serv
     files.save(server.base / "models/diffusion_models/from_gguf.safetensors", merged)
     found = served.latent(server, graphs.load("wan-Q8_0-00002-of-00003.gguf"), *served.four_nodes("wan")[1:])
     assert answers.error(found, served.latent(server, served.unet("from_gguf.safetensors"))) < 0.05
+
+
+def test_fit_and_compare_through_the_queue(server):
+    graph = graphs.chain(load("wan_bf16"), fp8(format="auto", size_gb=0.0035))
+    given = {"reference": ["1", 0], "model": ["2", 0], "positive": ["inputs", 0], "latent_image": ["inputs", 1]}
+    graph["inputs"] = {"class_type": "BlankInputs", "inputs": {"model": ["1", 0], "side": 8}}
+    graph["compare"] = {"class_type": "WeightliftCompareModels", "inputs": given}
+    outputs = server.run(graph)["outputs"]
+    assert "layers to int8_convrot" in outputs["2"]["text"][0]
+    assert 0 < float(re.match(r"error (.*)% over 4 steps", outputs["compare"]["text"][0])[1]) < 5
+
+
+def test_a_format_that_the_host_lacks_is_refused_before_the_job_starts(server):
+    lacking = [format for format in ("w6a8", "w4a8") if format not in quantized.HOST_FORMATS]
+    for format, cause in (*((own, "which it has") for own in lacking), ("fp4", "is not a format")):
+        with answers.refused(cause, kind=JobError):
+            server.submit(graphs.sampled(load("wan"), fp8(format=format)))

@@ -2,6 +2,7 @@
 
 import json
 
+import graphs
 import pytest
 import torch
 from environment import ROOT
@@ -49,6 +50,13 @@ def test_api_json_gives_the_latent_of_its_settings(server):
     assert answers.error(found, served.latent(server, served.unet("wan_merged.safetensors"))) < 0.03
 
 
+def test_a_new_node_has_the_format_auto_and_api_json_without_one_keeps_fp8(server):
+    for name in ("WeightliftFp8Optimize", "WeightliftOptimizeTextEncoder"):
+        assert server.call(f"/object_info/{name}")[name]["input"]["optional"]["format"][1]["default"] == "auto"
+    outputs = server.run(graphs.sampled(graphs.load("wan"), graphs.fp8(), seed=25))["outputs"]
+    assert "layers to fp8_e4m3fn" in outputs["2"]["text"][0]
+
+
 def test_baked_file_of_format_1_opens_whole(capsys):
     path = FOLDER / "baked_v1.safetensors"
     answers.assert_same(Checkpoint(path), load_file(path))
@@ -77,6 +85,12 @@ def test_a_calibration_of_format_1_opens_whole():
     )
     expected = inputs @ weights["blocks.0.weight"].T
     assert answers.error(inputs @ fed.T, expected) < answers.error(inputs @ plain.T, expected) / 2
+
+
+def test_a_probed_calibration_still_chooses_the_layer_to_raise():
+    weights = {f"blocks.{n}.weight": torch.arange(4096.0).add(n).square().sin().view(64, 64) for n in range(4)}
+    recipe = Recipe(weights, format="nvfp4", size_gb=0.000019, calibration=FOLDER / "calibration_v1_probed.safetensors")
+    assert [name for name, t in recipe.stream() if t.dtype == torch.int8] == ["blocks.2.weight"]
 
 
 def test_every_node_and_input_is_explained(server):

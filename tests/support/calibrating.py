@@ -13,7 +13,7 @@ def inputs(model, seed=0):
 
 
 def calibrated(model, seed=0, **options):
-    return host.call("Calibrate", model, *inputs(model, seed), **{"steps": 2} | options)[0]
+    return host.call("Calibrate", model, *inputs(model, seed), **{"steps": 2, "probe": False} | options)[0]
 
 
 def assert_alike(found, expected, tolerance):
@@ -21,3 +21,8 @@ def assert_alike(found, expected, tolerance):
     for name, layer in expected.layers.items():
         assert found.layers[name].moments.count == layer.moments.count, name
         assert answers.error(found.layers[name].moments.blocks, layer.moments.blocks) < tolerance, name
+
+
+def sensitivity_error(found, expected):
+    names = [name for name, layer in expected.layers.items() if layer.sensitivity is not None]
+    return answers.error(*(torch.tensor([own.layers[name].sensitivity for name in names]) for own in (found, expected)))

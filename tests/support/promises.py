@@ -85,5 +85,7 @@ def assert_extends(today, released, where):
         assert set(now.get("options", ())) >= set(then.get("options", ())), (where, then["name"])
         assert_extends(now.get("rows", []), then.get("rows", []), where)
         kept = {key: value for key, value in then.items() if key not in ("options", "rows", "required")}
+        if then["name"] == "format" and now.get("default") == "auto":
+            del kept["default"]  # only a new node's; test_promises.py holds what API JSON without it gets
         assert then["required"] or not now["required"], (where, then["name"])
         assert now.items() >= kept.items(), (where, then["name"])

@@ -49,7 +49,8 @@ def start(base, flags=(), families=FAMILIES, install=install_pack, launcher=None
             files.save(base / "models" / "loras" / name, tensors)
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
     install(base)
-    for helper in (ROOT / "scripts" / "blank_inputs.py", Path(__file__).with_name("probe_nodes.py")):
+    inputs = (ROOT / "scripts" / name for name in ("blank_inputs.py", "demo_inputs.py"))
+    for helper in (*inputs, Path(__file__).with_name("probe_nodes.py")):
         shutil.copy(helper, base / "custom_nodes")
     return Server(comfyui_dir(), base, [*["--cpu"] * (launcher is None), *flags], launcher=launcher or ())
 

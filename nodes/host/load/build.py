@@ -159,7 +159,7 @@ def _policy(weights: Component, asked: torch.dtype | None, device: torch.device,
             own[name] = asked or torch.bfloat16
         elif has_scales(tensor) and (asked or not (keep_quantized and is_quantized(tensor))):
             own[name] = asked or exact or tensor.spec.dtype
-    return Policy(dtype=asked, dtypes=own, gguf=session.gguf_target(device) if keep_quantized and not asked else None)
+    return Policy(dtype=asked, dtypes=own, gguf=session.described(device) if keep_quantized and not asked else None)
 
 
 def _choose_dtypes(

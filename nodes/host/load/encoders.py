@@ -113,7 +113,7 @@ def _planned(checkpoint: Checkpoint, is_wide: bool, notes: list[str]) -> tuple[P
     """An encoder's plan, and its tokenizer. Whatever they refuse comes before any weight is read."""
     renamed, changes = encoder_for_comfy(checkpoint)
     notes += changes
-    target = None if is_wide else session.gguf_target(comfy.model_management.text_encoder_device())
+    target = None if is_wide else session.described(comfy.model_management.text_encoder_device())
     dtypes = {name: t.spec.dtype for name, t in renamed.tensors.items() if is_wide and has_scales(t)}
     made = plan(
         renamed, {}, Policy(dtype=renamed.one_dtype, dtypes=dtypes | to_dequantize(renamed.tensors), gguf=target)

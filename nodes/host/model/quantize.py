@@ -13,6 +13,7 @@ from ....loaders.execute.storage import store_plan
 from ....loaders.lora.patch import Patches
 from ....loaders.model.component import Component
 from ....loaders.plan import Plan, Policy
+from ....loaders.quant import AUTO
 from ....loaders.quant.codec import DATA
 from ....loaders.quant.error import Errors
 from ....loaders.quant.weight import is_quantized
@@ -39,6 +40,10 @@ class Quantized:
 def quantize_model(patcher: Patcher, policy: Policy, storage: str) -> Quantized:
     if OFFLOAD in patcher.attachments:
         raise WeightliftError(f"This model is already offloaded. Put Block Offload Loader after {_MODEL_NODE}.")
+    wants_fast, policy = (
+        policy.fast_matmul,
+        policy if policy.codec else policy.automatic(session.described(patcher.load_device)),
+    )
     clone = _checked_clone(patcher, policy, _MODEL_NODE)
     model, device = clone.model, clone.load_device
     config = object.__new__(type(model.model_config))  # it answers any attribute with None, which trips copy.copy
@@ -49,13 +54,17 @@ def quantize_model(patcher: Patcher, policy: Policy, storage: str) -> Quantized:
     made = _quantize(clone, layers.PREFIX, component, policy, storage, operations)
     if made.errors.snr_db:
         model.model_config = config
-    if policy.codec and policy.fast_matmul and not session.has_fast_matmul(policy.codec, device):
+    if policy.codec and wants_fast and not policy.auto and not session.has_fast_matmul(policy.codec, device):
         hardware = f"this device has no {policy.codec.name} hardware"
         made.lines.insert(1, f"fast_matmul: {hardware}, so it gives no speed-up here")
     return made
 
 
 def quantize_clip(clip: Any, policy: Policy, storage: str) -> tuple[Any, Quantized]:
+    wants_fast = policy.fast_matmul
+    if policy.codec is None:  # ComfyUI multiplies a text encoder's weights in full precision, so no format is faster
+        host = session.described(clip.patcher.load_device)
+        policy = replace(policy.automatic(replace(host, fast=host.formats, prefers_int8=False)), fast_matmul=wants_fast)
     clone = _checked_clone(clip.patcher, policy, _CLIP_NODE)
     component, notes = replace(layers.component(clone, ""), label=_CLIP_NODE), []
     larger = {name for name in component.linear or () if _CLIP_TOWER not in name}
@@ -64,7 +73,7 @@ def quantize_clip(clip: Any, policy: Policy, storage: str) -> tuple[Any, Quantiz
         if beside.layers_to_quantize(policy.layers):
             component = beside
             notes.append("CLIP-L and CLIP-G are small, and stay as they are unless include_keys has them")
-    if policy.fast_matmul:
+    if wants_fast:
         notes.append("fast_matmul gives no speed-up: ComfyUI computes every text encoder in full precision")
     # As stock's loader builds a quantized encoder.
     dtype = max((t.spec for t in component.tensors.values() if is_wide_float(t.spec.dtype)), key=lambda s: s.nbytes)
@@ -106,13 +115,15 @@ def _quantize(
     wanted = component.layers_to_quantize(policy.layers)
     component, restored = gguf_originals.restored(patcher, prefix, component, wanted)
     changes = plan_changes(component, patches_of, held, policy, executor, progress, reserved, restored)
+    if policy.auto and not any(step.codec or step.name in restored for step in changes.steps):
+        return Quantized(patcher, Errors(), [changes.notes[0]])  # its LoRAs stay pending, and no copy is made
     for codec in {step.codec for step in changes.steps if step.codec}:
         session.require_codec(codec, component.label)
     changes, stored = store_plan(changes, storage, session.cache(patcher.is_dynamic()), executor, progress)
     _install(patcher, prefix, changes, stored.tensors, operations, restored)
     if stored.errors.snr_db:
-        patcher.set_attachments(FORMAT, policy.codec.name)
-    lines = describe(changes, stored, policy.codec, before, patcher.model_size())
+        patcher.set_attachments(FORMAT, changes.format_written(AUTO) if policy.auto else policy.codec.name)
+    lines = describe(changes, stored, None if policy.auto else policy.codec, before, patcher.model_size())
     if patcher.attachments.get(DEQUANTIZED):
         lines.append("the files were already quantized and were dequantized to load, so this is their second rounding")
     return Quantized(patcher, stored.errors, lines + stored.errors.lines())
