@@ -29,7 +29,7 @@ from .model.runnable import NO_KERNEL
 from .model.selection import NO_MATCH, is_conversion, select_layers
 from .quant import gguf_error
 from .quant.codec import DATA, INPUT_SMOOTHING, OPTIONS, Codec, Parts, options_tensor
-from .quant.error import Errors, percent
+from .quant.error import FORMAT_DB, Errors, percent
 from .quant.weight import QuantizedWeight, has_scales, is_quantized, pieces, runs_fast, stored_codec
 
 Action = Literal["view", "cast", "merge", "quantize", "sidecar"]
@@ -66,7 +66,8 @@ class Policy:
 
     def automatic(self, host: Host) -> "Policy":
         """The policy for the format `auto`. A size that is asked for outranks speed, and stands in for the card's."""
-        floor = host.ladder(with_slow=bool(self.size_gb))[0]
+        *narrow, widest = host.ladder(with_slow=bool(self.size_gb))
+        floor = next((own for own in narrow if percent(FORMAT_DB[own.name]) <= (self.max_error or 100)), widest)
         return replace(self, auto=host, codec=floor, fast_matmul=self.fast_matmul or floor in host.fast)
 
 
@@ -191,6 +192,8 @@ class SizeLimit:
     auto: Host | None = None
     is_asked: bool = True
     """Whether it is `size_gb`, which must be met, and not a card's room."""
+    is_hemmed_in: bool = False
+    """Whether the filters or `max_error` keep layers from `auto`."""
 
 
 @dataclass(frozen=True)
@@ -276,7 +279,9 @@ def plan(
             raise WeightliftError(
                 f"{component.label}: the format auto has no card to ask here. Give the size to fit, as in --size-gb 10."
             )
-        limit = SizeLimit(policy.auto.room, component.label, policy.auto, is_asked=False)
+        limit = SizeLimit(
+            policy.auto.room, component.label, policy.auto, False, bool(policy.layers or policy.max_error)
+        )
     return Plan(steps, [*notes, *_notes(steps, policy), *_calibration_notes(steps, policy)], limit)
 
 
@@ -393,7 +398,7 @@ def _calibration_notes(steps: Sequence[Step], policy: Policy) -> list[str]:
         [] if policy.calibration.samples else ["the calibration fits by shapes; its model's weights were not seen"]
     )
     if (policy.size_gb or policy.auto) and not policy.calibration.is_probed:
-        unchecked.append("this calibration does not say which layers matter most: calibrate again, with probe on")
+        unchecked.append("the calibration was not probed, so it does not say which layers matter most")
     return unchecked + [
         f"plain rounding for {text.count(len(names), 'layer')} that saw {cause} ({text.some(names, 2)})"
         for cause, names in causes.items()

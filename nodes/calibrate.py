@@ -45,11 +45,14 @@ def _probes(probe: bool, earlier: "Calibration | None") -> bool:
     return probe and not (earlier and earlier.is_probed)
 
 
-def _output(report: Report, made: "Calibration", earlier: "Calibration | None") -> io.NodeOutput:
+def _output(report: Report, made: "Calibration", earlier: "Calibration | None", probe: bool) -> io.NodeOutput:
     whole = made if earlier is None else earlier + made
     few = [name for name, layer in whole.layers.items() if not layer.moments.is_enough]
     lines = [whole.summary(), *([] if earlier is None else ["this run was added to the earlier calibration"])]
-    lines += ["auto and size_gb will give more bits to the layers that matter most"] if whole.is_probed else []
+    if whole.is_probed:
+        lines.append("auto and size_gb will give more bits to the layers that matter most")
+    elif probe:
+        lines.append("the layers that matter most were not found: put any node that skips steps after this one")
     if 2 * len(few) > len(whole.layers):
         lines.append("most layers have too few inputs: chain more prompts, or use a larger latent")
     return report.output(whole, lines=lines)
@@ -102,7 +105,7 @@ class Calibrate(io.ComfyNode):
         report, prompts = Report(), {"positive": positive, "negative": positive if negative is None else negative}
         sampling = {"latent": latent_image, "steps": steps, "seed": seed, "cfg": cfg, "denoise": denoise}
         made = calibrate_model(model, memory_gb, _probes(probe, calibration), **prompts, **sampling)
-        return _output(report, made, calibration)
+        return _output(report, made, calibration, probe)
 
 
 class CalibrateTextEncoder(io.ComfyNode):
@@ -131,4 +134,4 @@ class CalibrateTextEncoder(io.ComfyNode):
         report, listed = Report(), [line for line in prompts.splitlines() if line.strip()]
         if not listed:
             raise WeightliftError("Calibrate Text Encoder has no prompts. Paste some of yours, one on each line.")
-        return _output(report, calibrate_clip(clip, listed, memory_gb, _probes(probe, calibration)), calibration)
+        return _output(report, calibrate_clip(clip, listed, memory_gb, _probes(probe, calibration)), calibration, probe)

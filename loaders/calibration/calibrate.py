@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -74,18 +74,24 @@ class _Repeater:
 
         def run() -> torch.Tensor:
             own_args, own_kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-            outputs = pytree.tree_leaves(module(*own_args, **own_kwargs))
-            floats = (own for own in outputs if isinstance(own, torch.Tensor) and own.is_floating_point())
-            return next(floats, torch.zeros(()))
+            with torch.random.fork_rng(list(range(torch.cuda.device_count() * torch.cuda.is_initialized()))):
+                outputs = pytree.tree_leaves(module(*own_args, **own_kwargs))
+            return next(filter(_is_output, outputs), torch.zeros(())).detach()
 
         training = [own for own in module.modules() if own.training]
         try:
             self._is_probing = True
             for own in training:  # no dropout, and no running statistics
                 own.training = False
-            with torch.no_grad():
-                self._prober.probe(run)
+            self._prober.probe(run)
         finally:
             self._is_probing = False
             for own in training:
                 own.training = True
+
+
+def _is_output(value: object) -> TypeGuard[torch.Tensor]:
+    """Not a loss, which is one number."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    return value.is_floating_point() and value.numel() > 1

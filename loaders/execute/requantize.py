@@ -49,6 +49,11 @@ def _changes(step: Step) -> bool:
     return step.action == "merge" or (step.action == "cast" and step.dtype is not None)
 
 
+def rounds_any(changes: Plan) -> bool:
+    """Otherwise it would only merge LoRAs."""
+    return any(step.codec or step.spec.dtype.itemsize < step.source.spec.dtype.itemsize for step in changes.steps)
+
+
 def describe(changes: Plan, stored: Stored, codec: Codec | None, before: int, after: int) -> list[str]:
     """The report, for a model of these sizes. Without a codec the format is `auto`, whose note says what it chose."""
     own, sizes = sum(step.codec == codec for step in changes.steps), f"{text.size(before)} -> {text.size(after)}"
@@ -57,7 +62,8 @@ def describe(changes: Plan, stored: Stored, codec: Codec | None, before: int, af
     lines = [f"{chosen}{sizes}, {stored.where}", *changes.notes]
     lines += [f"rounded from the GGUF's own values: {line}" for line in changes.gguf_error(stored.errors)]
     if merged := sum(bool(step.patches) for step in changes.steps):
-        lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the one rounding")
+        once = "" if any(is_quantized(step.source) for step in changes.steps) else "one "
+        lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the {once}rounding")
     if stored.replaces_other_strengths:
         lines.append(
             "each change of a strength writes this file again, and only the last two are kept. To try strengths "

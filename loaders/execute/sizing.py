@@ -13,11 +13,11 @@ from ..checkpoint.gguf_tensor import is_gguf_quantized
 from ..common import WeightliftError, text
 from ..common.knapsack import Option, best_levels
 from ..model.host import Host
-from ..model.selection import is_conversion, nearest_fitting
+from ..model.selection import SECOND_ROUNDING, is_conversion, nearest_fitting
 from ..plan import Plan, Step, output_specs
 from ..quant import UNPACKED
 from ..quant.codec import Codec
-from ..quant.error import FORMAT_DB, noise
+from ..quant.error import BF16_DB, FORMAT_DB, noise
 from ..quant.weight import is_quantized
 
 _FEEDBACK_DB = 4.0
@@ -54,7 +54,7 @@ def filled(plan: Plan, reserved: int) -> Plan:
     levels, spare = best_levels(ladders, limit.nbytes - _size([own[0] for own in choices], reserved))
     steps = [own[level] for own, level in zip(choices, levels, strict=True)]
     if limit.auto:
-        return Plan(steps, [_what_and_why(plan, steps, spare), *plan.notes])
+        return Plan(steps, [*_what_and_why(plan, steps, spare), *plan.notes])
     raised = Counter(_outcome(new) for old, new in zip(plan.steps, steps, strict=True) if new is not old)
     spent = ", ".join(f"{text.count(layers, 'layer')} {outcome}" for outcome, layers in sorted(raised.items()))
     return Plan(steps, [*plan.notes, f"size_gb: {spent or 'no layer raised'}; {text.size(spare)} to spare"])
@@ -72,7 +72,7 @@ def _importances(steps: Sequence[Step]) -> list[float]:
 
 def _noise(step: Step) -> float:
     if step.action != "quantize" or step.codec is None:
-        return 0.0
+        return noise(BF16_DB) if _is_narrowed(step) else 0.0
     return noise(FORMAT_DB[step.codec.name] + _FEEDBACK_DB * step.feedback)
 
 
@@ -100,25 +100,34 @@ def _choices(step: Step, ladder: Sequence[Codec], auto: Host | None) -> list[Ste
             return choices
         if is_quantized(step.source):
             choices.pop()
-    return [*choices, widest]
+    is_fp32 = auto and step.dtype is None and _is_narrowed(widest) and widest.codec is None
+    return [*choices, widest, *([step.unquantized()] if is_fp32 else [])]
 
 
-def _what_and_why(plan: Plan, steps: Sequence[Step], spare: int) -> str:
+def _what_and_why(plan: Plan, steps: Sequence[Step], spare: int) -> list[str]:
     limit = plan.size_limit
     assert limit is not None and limit.auto is not None
     chosen = [new for old, new in zip(plan.steps, steps, strict=True) if old.action == "quantize"]
-    counts = Counter(own.codec.name if own.codec and own.action == "quantize" else "" for own in chosen)
-    left, size = counts.pop("", 0), text.size(limit.nbytes - spare)
+    rounded = [own for own in chosen if own.action == "quantize"]
+    counts = Counter(own.codec.name for own in rounded if own.codec)
+    counts.update("16 bits" for own in chosen if own.codec is None and _is_narrowed(own))
     made = [f"{text.count(layers, 'layer')} to {name}" for name, layers in counts.most_common()]
-    what = ", ".join([*made, f"{left:,} left as they are"] if left else made) if made else "nothing is rounded"
+    left = [f"{rest:,} left as they are"] if (rest := len(chosen) - counts.total()) else []
+    what = ", ".join([*made, *left]) if made else f"nothing is rounded ({text.size(limit.nbytes - spare)})"
+    again = [own for own in rounded if is_quantized(own.source)]
     if limit.is_asked:
-        return f"auto: {what}, which is the most exact mix within size_gb ({size})"
-    if spare < 0:
-        why = f"the smallest that runs fast here, and still too large for {limit.auto.card}, so a part is offloaded"
-        return f"auto: {what}: {size} is {why}"
-    converted = any(own.action == "quantize" and own.codec == UNPACKED and is_quantized(own.source) for own in chosen)
-    faster = ", and int8 is faster there than FP8" if converted else ""
-    return f"auto: {what}: {size} fits {limit.auto.card} with room for sampling{faster}"
+        why = "is the most exact mix within size_gb"
+    elif spare < 0:
+        least = "your other settings allow" if limit.is_hemmed_in else "runs fast here"
+        why = f"is the smallest that {least}, and still too large for {limit.auto.card}, so a part is offloaded"
+    else:
+        faster = ", where int8 is faster than FP8" if any(own.codec == UNPACKED for own in again) else ""
+        why = f"leaves room for sampling on {limit.auto.card}{faster}"
+    return [f"auto: {what}, which {why}", *([f"{text.count(len(again), 'layer')} {SECOND_ROUNDING}"] if again else [])]
+
+
+def _is_narrowed(step: Step) -> bool:
+    return step.spec.dtype.itemsize < step.source.spec.dtype.itemsize
 
 
 def _size(steps: Sequence[Step], reserved: int) -> int:

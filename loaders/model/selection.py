@@ -13,6 +13,7 @@ from ..quant.weight import QuantizedWeight, has_scales, is_quantized, stored_cod
 from .component import Component, layer_spellings
 
 NO_MATCH = "no linear layer matches"
+SECOND_ROUNDING = "already quantized: this is their second rounding, and the 16-bit model would give less error"
 _LEFT = ("left", "already quantized: left")
 
 
@@ -62,7 +63,7 @@ def select_layers(
             )
             counts[f"to {own.title}: {cause}"] += 1
         if is_quantized(tensor):
-            counts["already quantized: this is their second rounding, and the 16-bit model would give less error"] += 1
+            counts[SECOND_ROUNDING] += 1
         elif has_scales(tensor):
             counts["already quantized with scales that ComfyUI cannot run: rounded a second time"] += 1
     notes = [

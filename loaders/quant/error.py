@@ -22,6 +22,7 @@ FORMAT_DB = {
     "nvfp4": 20.4,
 }
 """Each format's usual signal to noise on trained weights."""
+BF16_DB = 55.0
 
 
 class ErrorSample:

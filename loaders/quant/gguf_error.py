@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ..checkpoint.gguf_tensor import gguf_kind, stored_pieces
 from ..checkpoint.lazy import LazyTensor
-from .error import noise
+from .error import BF16_DB, noise
 
 # Signal to noise, of llama.cpp's quantizer on flan-t5-base's encoder.
 GGUF_DB = {
@@ -34,7 +34,6 @@ GGUF_DB = {
     "IQ1_S": 6.2,
     "IQ1_M": 4.7,
 }
-_BF16_DB = 55.0
 _DB_PER_BIT = 6.02  # the most that any type can have, so a type that is not listed is never rounded too coarsely
 
 
@@ -48,7 +47,7 @@ def stored_db(tensor: LazyTensor) -> float:
 
 def added_db(before_db: float, rounding_db: float) -> float:
     """How much a second rounding adds to an error. The two are independent, so their squares add up."""
-    return 10 * math.log10(1 + noise(rounding_db) / noise(min(before_db, _BF16_DB)))
+    return 10 * math.log10(1 + noise(rounding_db) / noise(min(before_db, BF16_DB)))
 
 
 def report(sources: Mapping[str, LazyTensor], snr_db: Mapping[str, float]) -> list[str]:

@@ -60,7 +60,7 @@ MEMBERS = {
     "enum": "EPS STABLE_DIFFUSION",
     "patch": "inplace_update loaded_keys lora_metadata",
     "sampling": "class_obj cond model_patcher patches_replace previous_controlnet sigmas transformer_options",
-    "latent": "downscale_ratio_spacial downscale_ratio_temporal noise_mask",
+    "latent": "denoise_mask downscale_ratio_spacial downscale_ratio_temporal noise_mask",
     "argument": "embedding_directory evict_active full_precision_mm mixed_ops output_clip output_model output_vae "
     "sampler_name subsets te_model_options torch_compile_kwargs",
     "later hosts": "comfy_force_forward fast_disk linears qwen_image21_cache with_config",

@@ -109,6 +109,22 @@ def test_probing_changes_nothing_that_the_caller_sees():
     assert all(map(torch.equal, run(True), run(False)))
 
 
+def test_a_module_that_draws_numbers_takes_gradients_or_gives_a_loss_first_is_probed_too():
+    def how(layer, x):
+        x = (x + torch.randn_like(x)).requires_grad_()
+        return torch.autograd.grad(layer(x).square().sum(), x)[0] * 0 + layer(x)
+
+    class WithLoss(Branches):
+        def forward(self, x):
+            sample = super().forward(x)["sample"]
+            return sample.mean(), sample.detach().to_sparse(), sample
+
+    found = [(probed(WithLoss([1.0, 4.0, 1.0], how), probe=probe), torch.rand(1)) for probe in (True, False)]
+    assert torch.equal(found[0][1], found[1][1])
+    first, second, third = sensitivities(found[0][0])
+    assert second > 3 * max(first, third)
+
+
 def test_a_call_with_a_cache_is_not_repeated_and_an_output_of_nan_gives_no_probes():
     model = Branches([1.0, 2.0])
     with calibrate(model) as made:

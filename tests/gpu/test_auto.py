@@ -45,7 +45,9 @@ def test_the_smaller_the_card_the_fewer_the_bits_and_the_larger_the_error(on):
         small, report = optimized(model)
         assert set(formats(small)) == expected or formats(small)["w6a8_int8"]
         assert min(0.97 * megabytes * 1e6, model.model_size()) <= small.model_size() <= megabytes * 1e6
-        assert sum(line.startswith("auto: ") and "with room for sampling" in line for line in report.splitlines()) == 1
+        assert (
+            sum(line.startswith("auto: ") and "leaves room for sampling" in line for line in report.splitlines()) == 1
+        )
         assert formats(optimized(model)[0]) == formats(small)
         errors.append(answers.error(gpu.sample(small), plain))
     assert errors[0] == 0 < errors[1] < errors[2] < 0.1
@@ -81,11 +83,31 @@ def test_fp8_goes_to_int8_where_the_card_gains_with_its_lora(on, stored, capabil
     model, (name, lora) = host.load(gpu.model_file(gpu.DEEP, stored)), gpu.lora(gpu.DEEP)
     small, report = optimized(host.stack(model, (name, 1.0)))
     assert formats(small) == ({INT8: 60} if converts else formats(model))
-    assert ("int8 is faster there than FP8" in report) == converts
+    assert ("int8 is faster than FP8" in report) == ("second rounding" in report) == converts
     exact = gpu.stored(gpu.DEEP, stored)[1]
     expected, plain = gpu.merged_latent(exact, gpu.DEEP, (lora, 1.0)), gpu.merged_latent(exact, gpu.DEEP)
     assert answers.surviving_share(gpu.sample(small), plain, expected) == pytest.approx(1, abs=0.1)
     assert bool(gpu.step_counts(small)["kernel._int_mm"]) == converts
+
+
+def test_max_error_leaves_the_formats_within_it_and_a_filter_is_named_as_the_cause(on):
+    on(RTX_50, 9.5)
+    model = host.load(gpu.model_file(gpu.DEEP))
+    small = optimized(model, max_error=1.5)[0]
+    assert set(formats(small)) == {INT8, WIDE}
+    assert small.model_size() <= 9.5e6
+    assert "your other settings allow" in optimized(model, include_keys="ffn")[1]
+    on(RTX_50, 100)
+    assert "no linear layer matches nosuch" in optimized(model, include_keys="ffn, nosuch")[1]
+
+
+def test_fp32_goes_to_16_bits_only_where_the_size_needs_that():
+    model = host.stock({name: t.float() for name, t in gpu.weights(gpu.DEEP).items()}, dtype=torch.float32)
+    small, report = optimized(model, size_gb=0.02)
+    assert 19e6 < small.model_size() <= 20e6
+    assert "to 16 bits" in report
+    assert torch.equal(gpu.sample(small), gpu.sample(model))  # its values are those of bf16
+    assert "nothing is rounded (25.8 MB)" in optimized(model, size_gb=0.1)[1]
 
 
 def test_int8_stays_int8_under_auto_and_under_the_fp8_default(on):
@@ -113,6 +135,6 @@ def test_a_text_encoder_takes_any_format_that_fits(on):
     clip = encoders.small_qwen(host.folder("text_encoders") / encoders.small_qwen_file())
     on(RTX_20, 0.45 * clip.patcher.model_size() / 1e6)
     small, report = host.call("OptimizeTextEncoder", clip, "auto")
-    assert "fits your" in report
+    assert "leaves room for sampling" in report
     assert small.patcher.model_size() <= 0.45 * clip.patcher.model_size()
     assert answers.error(encoders.encoded(small), encoders.encoded(clip)) < 0.3

@@ -44,6 +44,17 @@ def test_the_same_model_gives_0_and_a_stronger_lora_more(family):
     assert weak > 0.1
 
 
+def test_a_small_mask_does_not_make_the_error_small():
+    model = load("wan-256")
+    changed, (text, latent) = with_lora(model, "wan-256", 1.0), BlankInputs().make(model, 8)
+    mask = torch.zeros(1, 8, 8)
+    mask[:, :2, :4] = 1
+    whole, part = (
+        host.call("CompareModels", model, changed, text, latent | own)[0] for own in ({}, {"noise_mask": mask})
+    )
+    assert part == pytest.approx(whole, rel=0.3)
+
+
 @host.as_node()
 def one_step(model, x, sigmas):
     """Stock's Euler step from `x`, which is given as the noise of a first step."""

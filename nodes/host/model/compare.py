@@ -89,7 +89,8 @@ def _euler(
         x = inputs[step].to(x) if inputs else x
         direction = (x - model(x, sigmas[step] * x.new_ones(len(x)), **extra_args)) / sigmas[step]
         made.inputs.append(x.to("cpu", copy=True))
-        made.predictions.append(direction.float().cpu())
+        mask = extra_args.get("denoise_mask")  # outside it, any model gives the latent back
+        made.predictions.append((direction if mask is None else direction * mask).float().cpu())
         x = x + direction * (sigmas[step + 1] - sigmas[step])
         meter.advance(1)
     return x

@@ -8,7 +8,7 @@ import torch
 
 from ....loaders.checkpoint.spec import is_wide_float
 from ....loaders.common import WeightliftError
-from ....loaders.execute.requantize import describe, plan_changes
+from ....loaders.execute.requantize import describe, plan_changes, rounds_any
 from ....loaders.execute.storage import store_plan
 from ....loaders.lora.patch import Patches
 from ....loaders.model.component import Component
@@ -27,6 +27,7 @@ from .source import DEQUANTIZED, FORMAT, OFFLOAD
 from .tree import replace_layers
 
 _MODEL_NODE, _CLIP_NODE = "FP8 Optimize", "Optimize Text Encoder"
+_OF_ROUNDING = ("plain rounding", "the calibration", "in ")
 _CLIP_TOWER = ".text_model."
 
 
@@ -115,8 +116,8 @@ def _quantize(
     wanted = component.layers_to_quantize(policy.layers)
     component, restored = gguf_originals.restored(patcher, prefix, component, wanted)
     changes = plan_changes(component, patches_of, held, policy, executor, progress, reserved, restored)
-    if policy.auto and not any(step.codec or step.name in restored for step in changes.steps):
-        return Quantized(patcher, Errors(), [changes.notes[0]])  # its LoRAs stay pending, and no copy is made
+    if policy.auto and not (restored or rounds_any(changes)):  # its LoRAs stay pending, and no copy is made
+        return Quantized(patcher, Errors(), [own for own in changes.notes if not own.startswith(_OF_ROUNDING)])
     for codec in {step.codec for step in changes.steps if step.codec}:
         session.require_codec(codec, component.label)
     changes, stored = store_plan(changes, storage, session.cache(patcher.is_dynamic()), executor, progress)
