@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .loaders.distributed.shard import load_sharded as load_sharded
     from .loaders.library.bake import Baked as Baked
     from .loaders.library.bake import bake as bake
+    from .loaders.library.merge_loras import merge_loras as merge_loras
     from .loaders.library.modules import load_into as load_into
     from .loaders.library.recipe import Recipe as Recipe
     from .loaders.lora.stack import Lora as Lora
@@ -44,6 +45,7 @@ _HOMES = {
     "load_broadcast": "distributed.broadcast",
     "load_into": "library.modules",
     "load_sharded": "distributed.shard",
+    "merge_loras": "library.merge_loras",
     "offload_blocks": "offload.model",
     "save_gathered": "distributed.gather",
     "terminal_bar": "common.progress",

@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 # Spelled out, so that --help does not wait for torch.
 _FORMATS = ("fp8_e4m3fn", "fp8_e5m2", "int8", "mxfp8", "int8_convrot", "nvfp4", "w4a8", "w6a8", "auto")
 _LAYOUTS = ("comfy", "original", "diffusers")
+_LORA_LAYOUTS = ("comfy", "kohya", "diffusers")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="weightlift", description="Inspect and bake checkpoints and LoRAs.")
+    parser = argparse.ArgumentParser(prog="weightlift", description="Inspect, bake and merge checkpoints and LoRAs.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    inspect = commands.add_parser("inspect", help="say what a checkpoint and its LoRAs are, from their headers")
+    inspect = commands.add_parser("inspect", help="say what a checkpoint, a LoRA or a folder of LoRAs is, from headers")
     bake = commands.add_parser("bake", help="merge shards and LoRAs, quantize, and write the result")
     for command in (inspect, bake):
         command.add_argument("source", metavar="SOURCE", help="any file of a set, its index, its folder, or a Hub id")
@@ -62,6 +63,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     bake.add_argument("--layout", choices=_LAYOUTS, help="whose tensor names to write (default for one file: comfy)")
     bake.add_argument("--calibration", metavar="FILE", help="round 4- and 6-bit formats with error feedback from this")
+    merge = commands.add_parser("merge-loras", help="write LoRAs as one: merged, converted or made smaller")
+    merge.add_argument("source", metavar="MODEL", help="the model that they are for; usually only its headers are read")
+    merge.add_argument("--lora", action="append", required=True, metavar="FILE[:STRENGTH]", help="may be repeated")
+    merge.add_argument(
+        "--max-rank", type=int, default=0, metavar="N", help="shrink to this rank (default: lose nothing)"
+    )
+    merge.add_argument("--layout", choices=_LORA_LAYOUTS, default="comfy", help="whose names to write (default: comfy)")
+    merge.add_argument("-o", "--output", required=True, metavar="OUT", help="a .safetensors file")
+    merge.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    merge.add_argument("--strict", action="store_true", help="refuse a LoRA that does not apply in full")
     return parser
 
 
@@ -85,15 +96,25 @@ def _loras(arguments: argparse.Namespace) -> "list[Lora]":
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
+    from .loaders.checkpoint.mapping import Checkpoint
     from .loaders.library.inspection import Inspection
+    from .loaders.library.lora_inspection import loras_in, summary_of
 
+    loras = _loras(arguments)
     gc.freeze()  # or a large model's names set off collections that walk all of torch's objects
     try:
-        found = Inspection(arguments.source, _loras(arguments))
+        if not loras and (listed := loras_in(arguments.source)):
+            lines = [json.dumps([own.as_json() for own in listed], indent=2)] if arguments.json else None
+            for line in lines or (own.line() for own in listed):
+                print(line)
+            return
+        checkpoint = Checkpoint(arguments.source)
+        found = (None if loras else summary_of(checkpoint)) or Inspection(checkpoint, loras)
     finally:
         gc.unfreeze()
     print(json.dumps(found.as_json(), indent=2) if arguments.json else "\n".join(found.lines()))
-    found.weights.check_complete()
+    if isinstance(found, Inspection):
+        found.weights.check_complete()
 
 
 def _bake(arguments: argparse.Namespace) -> None:
@@ -131,6 +152,16 @@ def _bake(arguments: argparse.Namespace) -> None:
         print(baked.report)
 
 
+def _merge_loras(arguments: argparse.Namespace) -> None:
+    from .loaders.common.progress import terminal_bar
+    from .loaders.library.merge_loras import merge_loras
+
+    options = {name: getattr(arguments, name) for name in ("max_rank", "layout", "strict", "overwrite")}
+    with terminal_bar("merge") as progress:
+        merged = merge_loras(arguments.source, _loras(arguments), arguments.output, progress=progress, **options)
+    print(merged.report)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     if argv is None:
@@ -138,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, on any console
     try:
-        (_inspect if arguments.command == "inspect" else _bake)(arguments)
+        {"inspect": _inspect, "bake": _bake, "merge-loras": _merge_loras}[arguments.command](arguments)
     except (WeightliftError, OSError) as error:
         print(f"weightlift: {error}", file=sys.stderr)
         return 1

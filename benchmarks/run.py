@@ -23,6 +23,7 @@ import on_gpu
 import planning
 import ranks
 import reading
+import saving_loras
 import size_choice
 
 GROUPS = {
@@ -36,6 +37,7 @@ GROUPS = {
     "size_choice": size_choice.rows,
     "demo_model": demo_model.rows,
     "calibration_cost": calibration_cost.rows,
+    "saving_loras": saving_loras.rows,
     "reading": reading.rows,
     "offloading": offloading.rows,
     "planning": planning.rows,

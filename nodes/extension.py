@@ -13,6 +13,7 @@ from .load_hub import LoadHubCheckpoint
 from .load_text_encoder import LoadShardedTextEncoder
 from .optimize_text_encoder import OptimizeTextEncoder
 from .save_checkpoint import SaveCheckpoint
+from .save_lora import SaveLora
 
 
 class Weightlift(ComfyExtension):
@@ -31,4 +32,5 @@ class Weightlift(ComfyExtension):
             SaveCalibration,
             LoadCalibration,
             CompareModels,
+            SaveLora,
         ]

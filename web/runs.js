@@ -5,6 +5,8 @@ import { keepUpToDate, ourNodes } from "./common.js";
 
 const reportsByTab = new WeakMap();
 const queuedTabs = new Map(); // by workflow id, which is all that the server knows of a tab
+const SAVE_LORA = "WeightliftSaveLora";
+const refreshedFor = new Set();
 const seen = new Set();
 let recorded = 0;
 
@@ -21,6 +23,12 @@ export const reportsHere = () => reportsOf(frontTab());
 function record(reports, id, type, text, more = {}) {
   if (!type?.startsWith("Weightlift") || typeof text !== "string") return;
   reports.set(String(id), { type, text, number: ++recorded, ...more });
+}
+
+// A saved LoRA can be picked at once. A cached run sends its report again, and has written nothing.
+function refreshOnce(report) {
+  if (!refreshedFor.has(report)) app.refreshComboInNodes();
+  refreshedFor.add(report);
 }
 
 const typesHere = () => new Map([...ourNodes()].map(([node, id]) => [id, node.comfyClass]));
@@ -61,6 +69,7 @@ export function followRuns(changed) {
   });
   onEvent("executed", (reports, { node, output }, types) => {
     record(reports, node, types?.get(node), output?.text?.[0], { strips: output?.weightlift_strips });
+    if (types?.get(node) === SAVE_LORA) refreshOnce(output?.text?.[0]);
   });
   onEvent("execution_error", (reports, { node_id, node_type, exception_message }) => {
     record(reports, node_id, node_type, exception_message.trim(), { failed: true });

@@ -1,7 +1,9 @@
 """The safetensors header: offsets, and a diagnosis where it is wrong."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, BinaryIO, TypeGuard
 
 from ..common import WeightliftError, text
@@ -20,21 +22,7 @@ class Header:
 
 def read_header(stream: BinaryIO, file_size: int, label: str) -> Header:
     """Parse and check the header of a file of `file_size` bytes. `label` names the file in errors."""
-    if file_size < LENGTH_BYTES:
-        raise WeightliftError(f"{label} is cut short: it has only {text.size(file_size)}. Download it again.")
-    stream.seek(0)
-    length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
-    if length > limits.HEADER_BYTES:
-        raise WeightliftError(
-            f"{label} is not a safetensors file: it claims a header of {length:,} bytes, "
-            f"over the limit of {limits.HEADER_BYTES:,}. Download it again."
-        )
-    start = LENGTH_BYTES + length
-    if start > file_size:
-        raise WeightliftError(
-            f"{label} is cut short inside its header, by at least {start - file_size:,} bytes. Download it again."
-        )
-    raw = safe_json.parse_object(stream.read(length), f"{label}: its header")
+    start, raw = _raw(stream, file_size, label)
     metadata = _metadata(raw.pop("__metadata__", None), label)
     check_count(len(raw), label)
     entries = sorted((_entry(name, entry, label) for name, entry in raw.items()), key=lambda e: (e[2], e[1].nbytes))
@@ -50,6 +38,43 @@ def read_header(stream: BinaryIO, file_size: int, label: str) -> Header:
     if missing < 0:
         raise damaged(label, f"it has {text.count(-missing, 'byte')} after its last tensor")
     return Header({name: (spec, start + offset) for name, spec, offset in entries}, metadata)
+
+
+def read_shapes(stream: BinaryIO, file_size: int, label: str) -> tuple[dict[str, list[int]], int, dict[str, str]]:
+    """The tensors' shapes and bytes, and the metadata, several times faster, to list many files.
+
+    Only a file whose size or shapes are wrong gets the whole check.
+    """
+    start, raw = _raw(stream, file_size, label)
+    metadata = _metadata(raw.pop("__metadata__", None), label)
+    check_count(len(raw), label)
+    with suppress(LookupError, TypeError, ValueError):
+        shapes = {name: entry["shape"] for name, entry in raw.items()}
+        is_whole = max(entry["data_offsets"][1] for entry in raw.values()) == file_size - start
+        is_plain = set(map(type, shapes.values())) == {list} and set(map(type, chain(*shapes.values()))) <= {int}
+        if is_whole and is_plain and max(map(len, raw)) <= limits.NAME_LENGTH:
+            return shapes, file_size - start, metadata
+    tensors = read_header(stream, file_size, label).tensors
+    return {name: list(spec.shape) for name, (spec, _) in tensors.items()}, file_size - start, metadata
+
+
+def _raw(stream: BinaryIO, file_size: int, label: str) -> tuple[int, dict[str, Any]]:
+    """Where the tensors start, and the header's JSON."""
+    if file_size < LENGTH_BYTES:
+        raise WeightliftError(f"{label} is cut short: it has only {text.size(file_size)}. Download it again.")
+    stream.seek(0)
+    length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+    if length > limits.HEADER_BYTES:
+        raise WeightliftError(
+            f"{label} is not a safetensors file: it claims a header of {length:,} bytes, "
+            f"over the limit of {limits.HEADER_BYTES:,}. Download it again."
+        )
+    start = LENGTH_BYTES + length
+    if start > file_size:
+        raise WeightliftError(
+            f"{label} is cut short inside its header, by at least {start - file_size:,} bytes. Download it again."
+        )
+    return start, safe_json.parse_object(stream.read(length), f"{label}: its header")
 
 
 def check_count(tensors: int, label: str) -> None:

@@ -12,6 +12,7 @@ FLUX_2 = Family(
     base=FLUX,
     clip_type="flux2",
     depths=DEPTHS,
+    widths={6144: "dev", 4096: "Klein 9B", 3072: "Klein 4B"},
     published={6144: (8, 48), 4096: (8, 24), 3072: (5, 20)},
     mappings=as_comfy(
         *INPUTS,

@@ -6,7 +6,7 @@ encoder, and by its shape.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -55,18 +55,23 @@ class EncoderTarget(Target):
     def _layers(self) -> dict[str, dict[str, list[Link]]]:
         """For each of transformers' names, the rows that it stands for in each encoder."""
         layers: dict[str, dict[str, list[Link]]] = defaultdict(dict)
-        for module, shape in self._modules.items():
-            if shape and (inside := _INSIDE.fullmatch(module)):
-                parts = list(_transformers_names(inside[2]))
-                for number, name in enumerate(parts):
-                    rows = shape[0] // len(parts)
-                    layers[_inner(name)][inside[1]] = [Link(module, number * rows, name, 0, rows)]
+        for encoder, link in encoder_layers(self._modules):
+            layers[_inner(link.target)][encoder] = [link]
         return layers
 
     def _fits(self, links: list[Link], shape: tuple[int, ...]) -> bool:
         own = (links[0].length, *self._modules[links[0].source][1:])
         own = own[::-1] if self.is_transposed(links[0].source) else own
         return all(ours == theirs for ours, theirs in zip(own, shape, strict=False))
+
+
+def encoder_layers(modules: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Link]]:
+    """Each layer's encoder, and a link from its rows to transformers' name for it."""
+    for module, shape in modules.items():
+        if shape and (inside := _INSIDE.fullmatch(module)):
+            parts = list(_transformers_names(inside[2]))
+            rows = shape[0] // len(parts)
+            yield from ((inside[1], Link(module, number * rows, name, 0, rows)) for number, name in enumerate(parts))
 
 
 def is_for_encoder(file: LoraFile) -> bool:

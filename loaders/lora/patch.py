@@ -1,7 +1,7 @@
 """A change to one weight. Its strength is held apart from it, so that one patch serves any strength."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -55,6 +55,9 @@ class OpaquePatch:
     """Plain data and tensors that stand for `apply` in a cache key."""
     shape: tuple[int, ...]
     """The weight's shape afterwards."""
+    kind: str = ""
+    stored: Mapping[str, torch.Tensor] = field(default_factory=dict, compare=False)
+    """Where a LoRA file can hold it as it is: its kind, and its tensors by how their names end."""
 
 
 WeightPatches = Sequence[tuple[WeightPatch, float]]

@@ -7,8 +7,9 @@ from contextlib import suppress
 from ..checkpoint import safe_json
 from ..common import WeightliftError, text
 
+TRIGGER_PHRASE = "modelspec.trigger_phrase"
 _ENTRIES = (
-    *("modelspec.trigger_phrase", "trigger_words", "trigger_word", "trigger_phrase", "ss_trigger_words"),
+    *(TRIGGER_PHRASE, "trigger_words", "trigger_word", "trigger_phrase", "ss_trigger_words"),
     *("activation_text", "instance_prompt"),
 )
 _MOST_WORDS = 32

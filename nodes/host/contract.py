@@ -58,7 +58,7 @@ MEMBERS = {
     "supported_inference_dtypes text_encoder_key_prefix unet_config vae_key_prefix",
     "CLIP": "cond_stage_model multi_modal_projector tokenizer transformer vision_model",
     "enum": "EPS STABLE_DIFFUSION",
-    "patch": "inplace_update loaded_keys lora_metadata",
+    "patch": "dora_scale inplace_update loaded_keys lora_metadata",
     "sampling": "class_obj cond model_patcher patches_replace previous_controlnet sigmas transformer_options",
     "latent": "denoise_mask downscale_ratio_spacial downscale_ratio_temporal noise_mask",
     "argument": "embedding_directory evict_active full_precision_mm mixed_ops output_clip output_model output_vae "
@@ -101,6 +101,7 @@ class Patcher(Protocol):
     hook_backup: dict[str, Any]
     cached_hook_patches: dict[Any, Any]
     current_hooks: Any
+    forced_hooks: Any
     cached_patcher_init: Any
 
     def clone(self, *, disable_dynamic: bool = False, model_override: Any = None) -> "Patcher": ...

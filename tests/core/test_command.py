@@ -51,7 +51,7 @@ def test_inspect(folder, capsys):
     ("arguments", "cause"),
     [
         (["inspect", "absent.safetensors"], "does not exist"),
-        (["inspect", "orbit.safetensors"], "is a LoRA"),
+        (["inspect", "orbit.safetensors", "--lora", "orbit.safetensors"], "is a LoRA"),
         (["inspect", "wan", "--lora", "orbit.safetensors:nan"], "not a finite number"),
         (["bake", "wan", "--max-shard-size", "5", "-o", "out"], "not a shard size"),
         (["bake", "wan", "-o", "out"], ".safetensors"),
@@ -119,7 +119,12 @@ def test_every_format_is_offered(format):
     assert build_parser().parse_args(["bake", "a", "--format", format, "-o", "b"]).format == format
 
 
+def test_the_manuals_merge(folder):
+    exec(docs.examples("saving-loras.md")[0], {})
+    assert (folder / "one.safetensors").is_file()
+
+
 def test_the_manuals_commands(folder):
     lines = "".join(docs.examples("command.md", "sh")).splitlines()
-    assert [main(line.split()[1:]) for line in lines] == [0] * 4
+    assert [main(line.split()[1:]) for line in lines] == [0] * 8
     assert (folder / "wan_shards" / "model-00001-of-00001.safetensors").is_file()

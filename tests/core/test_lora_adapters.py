@@ -8,73 +8,22 @@ import samples
 import torch
 from torch import nn
 
-from support import answers, diffusers_models, files
+from support import diffusers_models, files
 from support.answers import assert_close, refused
+from support.lycoris_files import LYCORIS, assert_same_outputs, convolutions, with_lycoris
 from support.toy import trained
 from weightlift import Recipe
-
-
-def convolutions():
-    torch.manual_seed(0)
-    layers = {
-        "fc": nn.Linear(24, 32),
-        "point": nn.Conv2d(24, 32, 1),
-        "square": nn.Conv2d(24, 32, 3),
-        "cube": nn.Conv3d(24, 32, (1, 2, 2)),
-    }
-    return nn.ModuleDict(layers).requires_grad_(False)
 
 
 def baked(weights, *loras, **options):
     return dict(Recipe(weights, loras, **options).stream())
 
 
-LYCORIS = {
-    "LoCon": {"algo": "locon"},
-    "LoCon with lora_mid": {"algo": "locon", "use_tucker": True},
-    "DoRA by row": {"algo": "locon", "dora_wd": True, "wd_on_output": True},
-    "DoRA by column": {"algo": "locon", "dora_wd": True, "wd_on_output": False},
-    "LoHa": {"algo": "loha"},
-    "LoHa with cores": {"algo": "loha", "use_tucker": True},
-    "LoHa with DoRA": {"algo": "loha", "dora_wd": True},
-    "LoKr": {"algo": "lokr", "factor": 2},
-    "LoKr in full": {"algo": "lokr", "full_matrix": True},
-    "LoKr of factors": {"algo": "lokr", "decompose_both": True, "linear_dim": 1, "conv_dim": 1},
-    "LoKr with a core": {"algo": "lokr", "factor": 2, "use_tucker": True},
-    "GLoRA": {"algo": "glora"},
-    "OFT": {"algo": "diag-oft", "linear_dim": 4, "conv_dim": 4},
-    "OFT with a constraint and a rescale": {"algo": "diag-oft", "linear_dim": 4, "constraint": 0.01, "rescaled": True},
-    "BOFT": {"algo": "boft", "linear_dim": 4, "conv_dim": 4},
-    "BOFT with a constraint and a rescale": {
-        "algo": "boft",
-        "linear_dim": 4,
-        "conv_dim": 8,
-        "constraint": 0.02,
-        "rescaled": True,
-    },
-}
-
-
 @pytest.mark.parametrize("kind", LYCORIS)
 def test_lycoris_files_give_lycoris_output(tmp_path, kind):
-    from lycoris import create_lycoris
-
-    model = convolutions()
-    base, plain = {name: tensor.clone() for name, tensor in model.state_dict().items()}, copy.deepcopy(model)
-    options = {"linear_dim": 2, "linear_alpha": 3, "conv_dim": 2, "conv_alpha": 1} | LYCORIS[kind]
-    network = create_lycoris(model, 1.0, **options)
-    network.apply_to()
-    trained(network).eval().save_weights(str(tmp_path / "lycoris.safetensors"), torch.float32, {})
-    assert "4/4 layers" in Recipe(base, [tmp_path / "lycoris.safetensors"]).plan().notes[1]
-    plain.load_state_dict(baked(base, tmp_path / "lycoris.safetensors"))
-    for name, shape in (
-        ("fc", (5, 24)),
-        ("point", (1, 24, 5, 5)),
-        ("square", (1, 24, 5, 5)),
-        ("cube", (1, 24, 2, 4, 4)),
-    ):
-        x = torch.randn(shape)
-        assert answers.error(plain[name](x), model[name](x).detach()) < 1e-5, name
+    model, base, path = with_lycoris(kind, tmp_path)
+    assert "4/4 layers" in Recipe(base, [path]).plan().notes[1]
+    assert_same_outputs(baked(base, path), model)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def test_only_the_host_layer_touches_comfyui(pattern, allowed):
     assert {path.name: found for path in paths if (found := imports(path) & HOST_MODULES - allowed)} == {}
 
 
-LAYERS = "common families checkpoint quant lora model calibration plan execute offload library distributed".split()  # noqa
+LAYERS = ("common", "families", "checkpoint", "quant", "lora", "model", "calibration", "plan", "execute", "export")
+LAYERS += ("offload", "library", "distributed")
 
 
 def test_imports_between_the_folders_of_loaders_run_downwards_only():

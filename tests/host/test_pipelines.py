@@ -87,6 +87,12 @@ def test_text_encoder_loras_merge_as_peft_does(models, clip_l, prefix):
     expected = wrapped.merge_and_unload()(torch.tensor(tokens)).last_hidden_state.detach()
     assert answers.error(found, expected) < 2e-3 < 0.02 < answers.error(plain, expected)
     assert "24 text-encoder layers are not applied" in host.call("ApplyLoraStack", host.stock(weights), loras=rows)[2]
+    layout = {"lora_te1_": "kohya", "lora_te_": "comfy", "text_encoder.": "diffusers"}[prefix]
+    host.call("SaveLora", host.stock(weights), "again", patched, layout=layout)
+    (models / "output" / "again_00001_.safetensors").rename(models / "loras" / "again.safetensors")
+    with host.as_node():
+        again = host.nodes.LoraLoader().load_lora(None, clip, "again.safetensors", 0, 1.0)[1]
+    assert answers.error(encoded(again)[1], found) < 2e-3
 
 
 VAES = {

@@ -1,7 +1,5 @@
 """This year's families, proved by running diffusers' pipeline and ComfyUI's model on the same weights and input."""
 
-import inspect
-
 import pytest
 import samples
 from safetensors import safe_open
@@ -13,12 +11,6 @@ TOLERANCE = 3e-4
 SMALL = ("h3", "ltx2", "ltx23", "ltx25", "krea2", "flux2", "klein", "animate", "hunyuanvideo15")
 
 
-def has_ltx_25():
-    from comfy.ldm.lightricks.av_model import LTXAVModel
-
-    return "ff_bias" in inspect.signature(LTXAVModel).parameters
-
-
 @pytest.mark.parametrize("name", [*SMALL, "anima", "chroma"])
 def test_a_pipeline_and_a_lora_on_every_layer_give_diffusers_output_in_the_nodes_and_baked(
     models, name, narrow, monkeypatch
@@ -27,11 +19,11 @@ def test_a_pipeline_and_a_lora_on_every_layer_give_diffusers_output_in_the_nodes
     monkeypatch.setitem(todays_models.PIPELINES[name], "transformer", (kind, config | narrow))
     theirs = todays_models.build(name)
     folder = todays_models.save(theirs, models / "diffusers" / name, "300KB" if name in SMALL else "500MB")
-    if name == "ltx25" and not has_ltx_25():
+    if name == "ltx25" and not todays_models.has_ltx_25():
         with answers.refused("ltx25/transformer", "ff.net.0.proj.bias", "update ComfyUI"):
             host.load(name)
         return
-    if name == "anima" and not has_ltx_25():  # such a host also gives every Anima the published depth
+    if name == "anima" and not todays_models.has_ltx_25():  # such a host also gives every Anima the published depth
         with answers.refused("anima/transformer", "blocks.1.", "update ComfyUI"):
             host.load(name)
         return

@@ -217,6 +217,26 @@ def test_refresh_offers_new_files_in_every_row(server, page):
     assert "new.safetensors" in offered(STACK, "loras.lora_3")
 
 
+def test_a_saved_lora_can_be_picked_at_once(page):
+    page.evaluate(
+        """(kinds) => {
+          app.graph.clear();
+          kinds.map((kind) => app.graph.add(LiteGraph.createNode(kind))).reduce((a, b) => (a.connect(0, b, 0), b));
+        }""",
+        [LOAD, STACK, "WeightliftSaveLora"],
+    )
+    set_widgets(page, LOAD, {"checkpoint": "wan.safetensors"})
+    set_widgets(page, STACK, {"loras.lora_1": "wan_0.safetensors"})
+    assert queue(page) == "execution_success"
+    page.wait_for_function(
+        """(kind) => app.graph.findNodesByType(kind)[0].widgets.find((w) => w.name === "loras.lora_1")
+             .options.values.includes("weightlift_00001_.safetensors")""",
+        arg=STACK,
+    )
+    set_widgets(page, STACK, {"loras.lora_1": "weightlift_00001_.safetensors"})
+    assert queue(page) == "execution_success"
+
+
 def test_a_stack_saved_with_no_rows_opens_with_none(page):
     page.evaluate("(kind) => { app.graph.clear(); app.graph.add(LiteGraph.createNode(kind)) }", STACK)
     set_widgets(page, STACK, {"loras": "0", "mode": "merge"})

@@ -1,5 +1,6 @@
 """Small random-weight diffusers pipelines of this year's families, and running them beside ComfyUI's models."""
 
+import inspect
 import json
 from contextlib import ExitStack
 
@@ -60,6 +61,12 @@ PIPELINES = {
         "transformer": ("WanAnimate2Transformer3DModel", {"dim": 96, "ffn_dim": 64, "num_heads": 2, "num_layers": 2})
     },
 }
+
+
+def has_ltx_25():
+    from comfy.ldm.lightricks.av_model import LTXAVModel
+
+    return "ff_bias" in inspect.signature(LTXAVModel).parameters
 
 
 def empty(name):

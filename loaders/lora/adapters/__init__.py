@@ -14,6 +14,7 @@ from .lycoris import LoHa, LoKr
 from .transforms import ColumnRotation, GLoRA, RowRotation, Transform, cayley_rotation, packed_rotation
 
 __all__ = [
+    "RANKED",
     "Adapter",
     "ColumnRotation",
     "Conventions",
@@ -78,7 +79,7 @@ def rank_of(tensors: Tensors) -> int | None:
     """The rank that a module's factors show, before they are checked."""
     if "glora_a2" in tensors:  # early versions have its factors the other way round
         return min(tensors["glora_a2"].shape[:2], default=None)
-    return next((len(tensors[role]) for role in _RANKED if role in tensors and tensors[role].ndim), None)
+    return next((len(tensors[role]) for role in RANKED if role in tensors and tensors[role].ndim), None)
 
 
 def has_factors(tensors: Tensors) -> bool:
@@ -86,7 +87,7 @@ def has_factors(tensors: Tensors) -> bool:
     return not tensors.keys() <= {role for role, _, _ in _WHOLE}
 
 
-_RANKED = ("down", "embedding_down", "hada_w2_b", "lokr_w2_b", "lokr_w1_b")
+RANKED = ("down", "embedding_down", "hada_w2_b", "lokr_w2_b", "lokr_w1_b")
 _WHOLE = (
     ("diff", "weight", Diff),
     ("diff_b", "bias", Diff),

@@ -23,7 +23,7 @@ from ..lora import sidecars
 from ..lora.stock import from_host
 from . import dtypes, gguf_originals, layers
 from .patcher import independent_clone
-from .source import DEQUANTIZED, FORMAT, OFFLOAD
+from .source import DEQUANTIZED, FORMAT, OFFLOAD, note_merged
 from .tree import replace_layers
 
 _MODEL_NODE, _CLIP_NODE = "FP8 Optimize", "Optimize Text Encoder"
@@ -122,6 +122,8 @@ def _quantize(
         session.require_codec(codec, component.label)
     changes, stored = store_plan(changes, storage, session.cache(patcher.is_dynamic()), executor, progress)
     _install(patcher, prefix, changes, stored.tensors, operations, restored)
+    if any(step.patches for step in changes.steps):
+        note_merged(patcher, component.label)
     if stored.errors.snr_db:
         patcher.set_attachments(FORMAT, changes.format_written(AUTO) if policy.auto else policy.codec.name)
     lines = describe(changes, stored, None if policy.auto else policy.codec, before, patcher.model_size())

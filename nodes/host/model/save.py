@@ -94,7 +94,7 @@ def _planned(
     return plan(replace(component, tensors={**component.tensors, **originals}), patches, policy)
 
 
-def _with_patches(patcher: Patcher, prefix: str) -> tuple[Component, dict[str, Patches]]:
+def check_savable(patcher: Patcher, prefix: str) -> None:
     check_constant(patcher)
     if foreign := [name for name in patcher.injections if name != OUR_INJECTION]:
         raise WeightliftError(
@@ -103,6 +103,10 @@ def _with_patches(patcher: Patcher, prefix: str) -> tuple[Component, dict[str, P
         )
     for key, _, _, tensor in layers.owned(patcher.model.get_submodule(prefix.removesuffix("."))):
         check_ordinary(key, tensor)
+
+
+def _with_patches(patcher: Patcher, prefix: str) -> tuple[Component, dict[str, Patches]]:
+    check_savable(patcher, prefix)
     component, sidecars, patches = layers.component(patcher, prefix), patches_of(patcher), dict[str, Patches]()
     for name, shape in component.shapes.items():
         key = prefix + name

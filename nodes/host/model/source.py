@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....loaders.lora.stack import Stack
+from ....loaders.lora.triggers import trigger_words
 from ....loaders.model.source import Source
 from ..contract import Patcher
 
@@ -19,7 +20,11 @@ DEQUANTIZED = "weightlift_dequantized"
 """An attachment: how many of the model's layers were quantized in its files."""
 OFFLOAD = "weightlift_offload"
 """An attachment: the settings of Block Offload Loader."""
-_LORA_HEADER = "lora_metadata"  # stock's attachment, which Get IC-LoRA Parameters reads
+TRIGGER_WORDS, LORA_SETTINGS = "weightlift_trigger_words", "weightlift_lora_settings"
+"""Attachments: those of all the stacks so far."""
+MERGED_BY = "weightlift_merged_by"
+"""An attachment: the first node that has merged LoRAs into the weights, and the names of those that a stack gave."""
+LORA_HEADER = "lora_metadata"  # stock's attachment, which Get IC-LoRA Parameters reads
 _ATTACHMENT, _KEPT = "weightlift_source", "weightlift_kept"
 
 
@@ -29,14 +34,23 @@ def remember(patcher: Patcher, source: Source) -> None:
 
 def note_loras(clone: Patcher, stack: Stack, is_clip: bool) -> None:
     attached = clone.attachments
+    stock_words = trigger_words(attached.get(LORA_HEADER) or {})
     clone.set_attachments(LORAS, (*attached.get(LORAS, ()), *stack.record(not is_clip, is_clip)))
     # Stock keeps the last LoRA's header alone. In a stack, no node can read an earlier one's in between.
     if header := stack.header():
-        clone.set_attachments(_LORA_HEADER, header | (attached.get(_LORA_HEADER) or {}) | header)
+        clone.set_attachments(LORA_HEADER, header | (attached.get(LORA_HEADER) or {}) | header)
+    earlier = (*attached.get(TRIGGER_WORDS, ()), *stock_words)
+    clone.set_attachments(TRIGGER_WORDS, (*earlier, *stack.trigger_words()))
     if not is_clip:
+        clone.set_attachments(LORA_SETTINGS, attached.get(LORA_SETTINGS, {}) | stack.settings)
         clone.set_attachments(LORA_DIGESTS, attached.get(LORA_DIGESTS, {}) | stack.digests())
         if stack.text:
             clone.set_attachments(CHANGED_CLIP, True)
+
+
+def note_merged(patcher: Patcher, node: str) -> None:
+    if MERGED_BY not in patcher.attachments:
+        patcher.set_attachments(MERGED_BY, (node, [row["file"] for row in patcher.attachments.get(LORAS, ())]))
 
 
 def source_of(patcher: Patcher) -> Source:

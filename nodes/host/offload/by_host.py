@@ -15,6 +15,7 @@ from ....loaders.offload.placement import Options
 from .. import session
 from ..contract import Patcher
 from ..model import gguf_originals, layers
+from ..model.source import note_merged
 from .merged import merge
 
 
@@ -41,6 +42,7 @@ def merge_once(clone: Patcher, storage: str, room: int) -> list[str]:
             comfy.utils.set_attr(clone.model, key, merged.tensors.pop(key))
             del clone.patches[key]
         gguf_originals.forget(clone, keys)
+        note_merged(clone, "Block Offload Loader")
         clone.patches_uuid, clone.size = uuid.uuid4(), 0
         lines.append(f"LoRAs were merged once into {text.count(len(keys), 'weight')}, {merged.where}")
     return lines

@@ -1,0 +1,1 @@
+"""The LoRAs on a model, written as one LoRA file."""
