@@ -59,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--max-error", type=float, default=0.0, metavar="PERCENT", help="keep a layer whose error is over this"
     )
     bake.add_argument(
-        "--size-gb", type=float, default=0.0, metavar="GB", help="fit this size, with any --format as the floor"
+        "--size-gb", type=float, default=0.0, metavar="GB", help="fit this size, with no layer below any --format"
     )
     bake.add_argument("--layout", choices=_LAYOUTS, help="whose tensor names to write (default for one file: comfy)")
     bake.add_argument("--calibration", metavar="FILE", help="round 4- and 6-bit formats with error feedback from this")

@@ -221,6 +221,10 @@ class Plan:
         """For a report: what rounding has added to the error that a GGUF had."""
         return gguf_error.report({step.name: step.source for step in self.steps}, errors.snr_db)
 
+    def error_lines(self, errors: Errors) -> list[str]:
+        """For a report. Without a calibration, a GGUF's error counts what it had already."""
+        return ([] if errors.final_output_db else self.gguf_error(errors)) or errors.lines()
+
     def within_max_error(self, snr_db: Mapping[str, float]) -> "Plan":
         """The plan without quantizing the layers whose measured error is over their limit."""
         over = {s.name: s for s in self.steps if s.name in snr_db and 0 < s.max_error < percent(snr_db[s.name])}
@@ -377,8 +381,14 @@ def _notes(steps: Sequence[Step], policy: Policy) -> list[str]:
     fused = sum(s.action == "quantize" and s.codec == stored_codec(s.source) != policy.codec for s in steps)
     return _counted(
         (fused, "{} fused from or split into quantized weights: rounded again, in the same format"),
-        (sum(bool(step.sidecars) for step in steps), "in {}, LoRAs run as sidecars, at full effect"),
-        (sum(step.stochastic for step in steps), "in {}, LoRAs are folded in with unbiased stochastic rounding"),
+        (
+            sum(bool(step.sidecars) for step in steps),
+            "in {}, LoRAs are computed at each step, so they keep their full effect",
+        ),
+        (
+            sum(step.stochastic for step in steps),
+            "in {}, LoRAs are merged into quantized weights, which adds some noise",
+        ),
         (sum(step.lacks_kernel for step in steps if step.action == "quantize"), NO_KERNEL),
         (dequantized, f"{{}} with scales{why}: dequantized, with the scales applied"),
     )
@@ -388,19 +398,21 @@ def _calibration_notes(steps: Sequence[Step], policy: Policy) -> list[str]:
     if not (policy.calibration and policy.codec):
         return []
     if not policy.codec.takes_feedback:
-        return [f"{policy.codec.name} keeps plain rounding, so the calibration only measures each layer's output error"]
+        return [f"the calibration does not improve {policy.codec.name}; it is for 4 and 6 bits"]
     plain = [s for s in steps if s.action == "quantize" and s.codec and s.codec.takes_feedback and not s.feedback]
     causes = {
-        "too few inputs in the calibration": [step.name for step in plain if step.moments],
-        "no input in the calibration": [step.name for step in plain if not step.moments],
+        "too few inputs": [step.name for step in plain if step.moments],
+        "no input": [step.name for step in plain if not step.moments],
     }
     unchecked = (
-        [] if policy.calibration.samples else ["the calibration fits by shapes; its model's weights were not seen"]
+        []
+        if policy.calibration.samples
+        else ["the calibration fits by shapes alone: make sure that it is this model's"]
     )
     if (policy.size_gb or policy.auto) and not policy.calibration.is_probed:
-        unchecked.append("the calibration was not probed, so it does not say which layers matter most")
+        unchecked.append("the calibration does not say which layers matter most: make it again, with probe on")
     return unchecked + [
-        f"plain rounding for {text.count(len(names), 'layer')} that saw {cause} ({text.some(names, 2)})"
+        f"the calibration cannot help {text.count(len(names), 'layer')} that had {cause} ({text.some(names, 2)})"
         for cause, names in causes.items()
         if names
     ]

@@ -8,12 +8,17 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.checkpoint.discover import ShardSet, find_set
-from ..loaders.common import text
+from ..loaders.common import WeightliftError, text
 from . import folders
+from .absent import Absent
 from .host import contract, session
-from .lora_rows import Row, read_rows, read_stack, rows_input
+from .lora_rows import Row, check_rows, read_rows, read_stack, rows_input
 from .report import Report, shaded_strip
 from .schema import advanced, schema
+
+_CHOICES = {"mode": ["auto", "merge", "runtime"], "on_unmatched": ["report", "error"]}
+_NO_CLIP = "Apply LoRA Stack has no clip connected, so it gives none. Connect a text encoder's loader to it."
+_LINKS = ("model", "clip", "lora_stack")
 
 
 class ApplyLoraStack(io.ComfyNode):
@@ -28,18 +33,19 @@ class ApplyLoraStack(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="The model to change. It stays as it is; the output is a new one."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect it for LoRAs that also change the text encoder."),
-                rows_input(session.lora_names()),
+                rows_input(folders.list_loras()),
                 io.Custom("LORA_STACK").Input(
                     "lora_stack", optional=True, tooltip="Another pack's stack, applied before the rows."
                 ),
                 advanced(
-                    ["auto", "merge", "runtime"],
+                    _CHOICES["mode"],
                     "mode",
                     "auto",
-                    "auto merges into full-precision and int8 weights, and adds sidecars to FP8 and smaller ones.",
+                    "auto merges LoRAs into 16-bit and int8 models. On FP8 and 4 bits it computes them at each step, "
+                    "since merging would weaken them.",
                 ),
                 advanced(
-                    ["report", "error"],
+                    _CHOICES["on_unmatched"],
                     "on_unmatched",
                     "report",
                     "For a LoRA with some layers that the model lacks. One that matches nothing is always an error.",
@@ -53,6 +59,15 @@ class ApplyLoraStack(io.ComfyNode):
                 io.String.Output(display_name="trigger_words", tooltip="From the headers of the LoRAs that are on.")
             ],
         )
+
+    @classmethod
+    def validate_inputs(cls, loras: Any = None, **inputs: Any) -> bool:
+        """It raises, since the host would repeat a message that is returned for each of the inputs."""
+        for name, choices in _CHOICES.items():
+            if (chosen := inputs.pop(name, None)) not in (None, *choices):
+                raise WeightliftError(f"{name} is '{text.printable(chosen)}'. Choose one of {', '.join(choices)}.")
+        check_rows(loras, {key: own for key, own in inputs.items() if key not in _LINKS}, "clip" in inputs)
+        return True
 
     @classmethod
     def fingerprint_inputs(cls, loras: Any = None, **inputs: Any) -> object:
@@ -79,7 +94,7 @@ class ApplyLoraStack(io.ComfyNode):
         from .host.model.patcher import converted
         from .host.model.source import keep_with, note_loras
 
-        report, stacked = Report(), read_stack(lora_stack)
+        report, stacked, given, clip = Report(), read_stack(lora_stack), clip, clip or None
         listed = [*stacked, *read_rows(loras, undeclared)]
         rows = [row for row in listed if row.is_on(clip is not None)]
         sets = _told_apart(rows, [find_set(folders.resolve(row.name, folders.LORAS)) for row in rows])
@@ -112,7 +127,7 @@ class ApplyLoraStack(io.ComfyNode):
         keep_with(model, folders.watch(indirect))
         return report.output(
             model,
-            clip,
+            clip or (Absent(_NO_CLIP) if given is None else given),
             lines=[*(stack.lines() or ["no LoRAs: the model is unchanged"]), *lines],
             strips=strips,
             later=[", ".join(stack.trigger_words())],

@@ -12,8 +12,10 @@ from .schema import CALIBRATION, advanced, option, schema
 if TYPE_CHECKING:
     from ..loaders.calibration.calibration import Calibration
 
-_ALIASES = ["gptq", "imatrix", "error feedback", "4-bit", "weightlift"]
-_OUTPUT = CALIBRATION.Output(display_name="calibration", tooltip="For the node that quantizes, or to add to.")
+_ALIASES = ["gptq", "imatrix", "error feedback", "4-bit", "quantization", "weightlift"]
+_OUTPUT = CALIBRATION.Output(
+    display_name="calibration", tooltip="For FP8 Optimize or Optimize Text Encoder, or another Calibrate to add to."
+)
 
 
 def _shared_inputs() -> list[io.Input]:
@@ -25,7 +27,7 @@ def _shared_inputs() -> list[io.Input]:
             io.Float,
             "memory_gb",
             3.0,
-            "The calibration's size in RAM at most. More keeps wider blocks, which round a little better.",
+            "The calibration's size in RAM at most. With more, a large model gets a little more exact.",
             min=1e-6,
             max=256.0,
             step=0.1,
@@ -45,7 +47,9 @@ def _probes(probe: bool, earlier: "Calibration | None") -> bool:
     return probe and not (earlier and earlier.is_probed)
 
 
-def _output(report: Report, made: "Calibration", earlier: "Calibration | None", probe: bool) -> io.NodeOutput:
+def _output(
+    report: Report, made: "Calibration", earlier: "Calibration | None", probe: bool, user: str
+) -> io.NodeOutput:
     whole = made if earlier is None else earlier + made
     few = [name for name, layer in whole.layers.items() if not layer.moments.is_enough]
     lines = [whole.summary(), *([] if earlier is None else ["this run was added to the earlier calibration"])]
@@ -55,6 +59,9 @@ def _output(report: Report, made: "Calibration", earlier: "Calibration | None", 
         lines.append("the layers that matter most were not found: put any node that skips steps after this one")
     if 2 * len(few) > len(whole.layers):
         lines.append("most layers have too few inputs: chain more prompts, or use a larger latent")
+    if any(record.width < record.columns for record in whole.records):
+        lines.append("it was cut down to fit memory_gb; with more, the result is a little more exact")
+    lines.append(f"connect it to the calibration input of {user}, for 4 or 6 bits")
     return report.output(whole, lines=lines)
 
 
@@ -105,7 +112,7 @@ class Calibrate(io.ComfyNode):
         report, prompts = Report(), {"positive": positive, "negative": positive if negative is None else negative}
         sampling = {"latent": latent_image, "steps": steps, "seed": seed, "cfg": cfg, "denoise": denoise}
         made = calibrate_model(model, memory_gb, _probes(probe, calibration), **prompts, **sampling)
-        return _output(report, made, calibration, probe)
+        return _output(report, made, calibration, probe, "FP8 Optimize")
 
 
 class CalibrateTextEncoder(io.ComfyNode):
@@ -134,4 +141,10 @@ class CalibrateTextEncoder(io.ComfyNode):
         report, listed = Report(), [line for line in prompts.splitlines() if line.strip()]
         if not listed:
             raise WeightliftError("Calibrate Text Encoder has no prompts. Paste some of yours, one on each line.")
-        return _output(report, calibrate_clip(clip, listed, memory_gb, _probes(probe, calibration)), calibration, probe)
+        return _output(
+            report,
+            calibrate_clip(clip, listed, memory_gb, _probes(probe, calibration)),
+            calibration,
+            probe,
+            "Optimize Text Encoder",
+        )

@@ -38,7 +38,7 @@ class SaveCalibration(io.ComfyNode):
         report, stem = Report(), folders.output_stem(filename_prefix, folders.CALIBRATIONS)
         path = calibration.save(stem.with_name(f"{stem.name}.safetensors"))
         _WRITTEN.note(cls, [path])
-        return report.output(lines=[calibration.summary(), folders.whereabouts(path, folders.CALIBRATIONS)])
+        return report.output(lines=[calibration.summary(), folders.offer(path, folders.CALIBRATIONS)])
 
 
 class LoadCalibration(io.ComfyNode):

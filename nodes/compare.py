@@ -67,6 +67,7 @@ class CompareModels(io.ComfyNode):
         settings = Settings(
             positive, positive if negative is None else negative, latent_image, steps, cfg, seed, denoise
         )
+        vae = vae or None
         report, made = Report(), compare_models(reference, model, settings, vae)
         error = fmean(made.errors)
         lines = [f"error {error:.2f}% over {text.count(steps, 'step')}, against the reference"]

@@ -16,6 +16,7 @@ from ..loaders.checkpoint.temporaries import recover
 from ..loaders.checkpoint.windows import check_name, long_path
 from ..loaders.checkpoint.writer import writing
 from ..loaders.common import WeightliftError, text
+from . import saves
 from .host import session
 
 MODELS = ("diffusion_models", "checkpoints", "diffusers")
@@ -27,6 +28,12 @@ INDIRECT = FileWatcher()
 """Files that a node found only when it ran, and that its fingerprint therefore cannot name."""
 
 _PLACEHOLDER = "(nothing found: put files in "
+_LOADERS = {
+    "diffusion_models": ("Load Sharded Checkpoint", "Load Diffusion Model"),
+    "text_encoders": ("Load Sharded Text Encoder", "Load CLIP"),
+    "loras": ("Apply LoRA Stack", "Load LoRA"),
+    "calibrations": ("Load Calibration", ""),
+}
 _LISTS: dict[object, tuple[Stamps, list[str]]] = {}
 
 
@@ -42,6 +49,10 @@ def list_calibrations() -> list[str]:
     return _listed(CALIBRATIONS, ())
 
 
+def list_loras() -> list[str]:
+    return [*session.lora_names(), *saves.entries(LORAS[0])]
+
+
 def resolve(name: object, kinds: Sequence[str]) -> Path:
     """The file or folder that a workflow names, relative to one of these kinds of model folder."""
     if not isinstance(name, str) or name.startswith(_PLACEHOLDER):
@@ -52,6 +63,8 @@ def resolve(name: object, kinds: Sequence[str]) -> Path:
     for root in roots:
         leads = (lead for lead in (f"{root.title}/", f"{root.kind}/") if relative.startswith(lead) and relative != lead)
         places += [(root.path, relative.removeprefix(lead)) for lead in leads]
+    if relative.startswith(saves.LEAD) and relative != saves.LEAD:
+        places.append((session.output_folder(), relative.removeprefix(saves.LEAD)))
     if not all(stays_inside(part) for _, part in places):  # joining an absolute part would drop the root
         raise WeightliftError(f"'{text.printable(name)}' points outside the model folders. Put it in {_where(kinds)}.")
     candidates = [long_path(root / part) for root, part in places]
@@ -117,15 +130,20 @@ def output_stem(prefix: str, kinds: Sequence[str]) -> Path:
     return Path(folder, next(free))
 
 
-def whereabouts(path: Path, kinds: Sequence[str]) -> str:
-    """Where a saved file or folder is, and how a loader of these kinds of model gets it."""
-    place = Path("output", os.path.relpath(path, session.output_folder())).as_posix()
-    if any(root.path.absolute() in path.absolute().parents for root in _roots(kinds)):
-        return f"it is {place}; press R, and the loaders list it"
-    listed = "clip" if kinds is ENCODERS else kinds[0]
-    return (
-        f"it is {place}, where no loader looks: move it to models/{kinds[0]}, or start filename_prefix with {listed}/"
-    )
+def offer(path: Path, kinds: Sequence[str]) -> str:
+    """Have the loaders of these kinds of model list a saved file or folder, and say which of them do."""
+    is_among_models = any(root.path.absolute() in path.absolute().parents for root in _roots(kinds))
+    if not is_among_models:
+        saves.note(path, kinds[0])
+    ours, stock = _LOADERS[kinds[0]]
+    said = f"it is {saves.entry_of(path)}; press R, and {ours}"
+    if not stock:
+        return f"{said} lists it"
+    if long_path(path).is_dir():
+        return f"{said} lists it. {stock} needs a single file"
+    if is_among_models:
+        return f"{said} and {stock} list it"
+    return f"{said} lists it. For {stock}, move it to models/{kinds[0]}"
 
 
 class _Root(NamedTuple):
@@ -150,7 +168,7 @@ def _listed(kinds: Sequence[str], components: tuple[str, ...]) -> list[str]:
     if session.is_refreshing() or key not in _LISTS or not _LISTS[key][0].hold():
         visited = Stamps()
         _LISTS[key] = visited, _entries(kinds, components, visited)
-    return list(_LISTS[key][1])
+    return [*_LISTS[key][1], *saves.entries(kinds[0])] or [f"{_PLACEHOLDER}models/{kinds[0]})"]
 
 
 def _entries(kinds: Sequence[str], components: tuple[str, ...], visited: Stamps) -> list[str]:
@@ -166,7 +184,7 @@ def _entries(kinds: Sequence[str], components: tuple[str, ...], visited: Stamps)
                 entries.add(name)
             elif (first / name).resolve() != (root / name).resolve():
                 entries.add(f"{title}/{name}")
-    return sorted(entries, key=lambda name: (text.natural(name.lower()), name)) or [f"{_PLACEHOLDER}models/{kinds[0]})"]
+    return sorted(entries, key=lambda name: (text.natural(name.lower()), name))
 
 
 def _where(kinds: Sequence[str]) -> str:

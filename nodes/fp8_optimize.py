@@ -17,7 +17,7 @@ class Fp8Optimize(io.ComfyNode):
             "WeightliftFp8Optimize",
             "FP8 Optimize",
             description="Merges the model's LoRAs, then rounds its linear layers once to 8, 6 or 4 bits.",
-            search_aliases=["quantize", "fp8 scaled", "int8 convrot", "nvfp4", "w4a8", "low vram", "weightlift"],
+            search_aliases=["fp8 scaled", *quantizing.SEARCH_ALIASES],
             inputs=[
                 io.Model.Input("model", tooltip="The model to shrink. Put LoRAs before this node to merge them."),
                 *quantizing.inputs(),

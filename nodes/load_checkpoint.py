@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..loaders.checkpoint.discover import find_set
 from ..loaders.checkpoint.filters import KeyFilter
 from . import folders
+from .absent import loader_parts
 from .host import contract
 from .report import Report
 from .schema import advanced, option, schema
@@ -21,19 +22,19 @@ def loader_options() -> list[io.Input]:
             DTYPES,
             "weight_dtype",
             "default",
-            "default keeps the files' dtype and makes no copy. Any other converts the weights once.",
+            "default uses the files as they are, and takes the least RAM. Any other converts the weights once.",
         ),
         advanced(
             io.String,
             "include_keys",
             "",
-            "Load only keys that match: substrings or globs, separated by commas. Empty loads all.",
+            "Load only these tensors. Give parts of their names, separated by commas. Empty loads all.",
         ),
         advanced(
             io.String,
             "exclude_keys",
             "",
-            "Leave out keys that match, such as text_encoder or vae. Leaving out a weight of the model is refused.",
+            "Leave out these tensors, such as text_encoder or vae. Leaving out a weight of the model is refused.",
         ),
     ]
 
@@ -41,8 +42,8 @@ def loader_options() -> list[io.Input]:
 def loader_outputs() -> list[io.Output]:
     return [
         io.Model.Output(tooltip="The diffusion model."),
-        io.Clip.Output(tooltip="The text encoders of a full checkpoint or a pipeline; otherwise none."),
-        io.Vae.Output(tooltip="The VAE of a full checkpoint or a pipeline; otherwise none."),
+        io.Clip.Output(tooltip="The text encoders of a full checkpoint or a pipeline. For others, use Load CLIP."),
+        io.Vae.Output(tooltip="The VAE of a full checkpoint or a pipeline. For others, use Load VAE."),
     ]
 
 
@@ -94,4 +95,4 @@ class LoadShardedCheckpoint(io.ComfyNode):
         report = Report()
         found = find_set(folders.resolve(checkpoint, folders.MODELS))
         loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys))
-        return report.output(loaded.model, loaded.parts.get("CLIP"), loaded.parts.get("VAE"), lines=loaded.lines)
+        return report.output(loaded.model, *loader_parts(loaded.parts, found.label), lines=loaded.lines)

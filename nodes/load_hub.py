@@ -6,6 +6,7 @@ from comfy_api.latest import io
 
 from ..loaders.checkpoint.filters import KeyFilter
 from . import folders
+from .absent import loader_parts
 from .host import contract, session
 from .load_checkpoint import DTYPES, loader_options, loader_outputs
 from .report import Report
@@ -59,4 +60,4 @@ class LoadHubCheckpoint(io.ComfyNode):
         found = hub.fetch(repo_id.strip(), subfolder, revision.strip(), variant.strip(), session.progress_bar(), whole)
         loaded = load_checkpoint(found, DTYPES[weight_dtype], KeyFilter(include_keys, exclude_keys), whole)
         keep_with(loaded.model, folders.watch(folders.watched(found)))
-        return report.output(loaded.model, loaded.parts.get("CLIP"), loaded.parts.get("VAE"), lines=loaded.lines)
+        return report.output(loaded.model, *loader_parts(loaded.parts, found.label), lines=loaded.lines)

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from comfy_api.latest import io
 
 from ..loaders.common import WeightliftError, text
+from ..loaders.lora.blocks import parse_entries
 from ..loaders.lora.schedule import FADES, Schedule
+from . import folders
 
 MOST_ROWS = 16
 OFF = "None"
+_STRONGEST = 100.0
 _FIELDS = ("lora", "strength", "clip_strength", "blocks", "enabled", "start", "end", "fade")
 _TIPS = {
     "lora": "A file in models/loras. None turns the row off.",
@@ -31,16 +34,11 @@ class Row(NamedTuple):
     blocks: str = ""
     enabled: bool = True
     schedule: Schedule | None = None
+    where: str = ""
+    """As in "Row 2 (style.safetensors)"."""
 
     def is_on(self, has_clip: bool) -> bool:
         return self.enabled and bool(self.strength or (has_clip and self.clip_strength))
-
-
-class _AnyName(list[str]):
-    """Choices that the host's check lets any name through. A row may be off, or spelled for another system."""
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str)
 
 
 def rows_input(files: list[str]) -> io.Input:
@@ -50,11 +48,14 @@ def rows_input(files: list[str]) -> io.Input:
         def made(kind: Any, field: str, n: int, **rest: Any) -> io.Input:
             return kind.Input(f"{field}_{n}", tooltip=_TIPS[field] if count == 1 else None, **rest)
 
-        strength, share = {"default": 1.0, "min": -100.0, "max": 100.0}, {"optional": True, "min": 0, "max": 1}
+        strength, share = (
+            {"default": 1.0, "min": -_STRONGEST, "max": _STRONGEST},
+            {"optional": True, "min": 0, "max": 1},
+        )
         released, added = [], []
         for n in range(1, count + 1):
             released += [
-                made(io.Combo, "lora", n, options=_AnyName([OFF, *(files if count == 1 else ())])),
+                made(io.Combo, "lora", n, options=[OFF, *(files if count == 1 else ())]),
                 made(io.Float, "strength", n, **strength),
                 made(io.Float, "clip_strength", n, optional=True, **strength),
                 made(io.String, "blocks", n, optional=True, default=""),
@@ -71,10 +72,31 @@ def rows_input(files: list[str]) -> io.Input:
     return io.DynamicCombo.Input("loras", options=options, tooltip="How many LoRAs. Chain another stack for more.")
 
 
-def read_rows(loras: Any, undeclared: Mapping[str, Any]) -> list[Row]:
+def _flat(loras: Any, undeclared: Mapping[str, Any]) -> dict[str, Any]:
     """The host nests the rows that the count declares; with a count that is not text, it declares none."""
     values = dict(loras) if isinstance(loras, Mapping) else {"loras": loras}
-    values |= {key.removeprefix("loras."): value for key, value in undeclared.items()}
+    return values | {key.removeprefix("loras."): value for key, value in undeclared.items()}
+
+
+def check_rows(loras: Any, undeclared: Mapping[str, Any], has_clip: bool) -> None:
+    """What can be refused as a job is queued, before any model loads. A linked input has no value yet."""
+    values = _flat(loras, undeclared)
+    if values["loras"] is None:
+        return
+    for n in range(1, MOST_ROWS + 1):
+        if None in (values.get(f"lora_{n}"), values.get(f"strength_{n}")):
+            values |= {f"lora_{n}": OFF, f"strength_{n}": 0}
+    for row in read_rows(values, {}):
+        if max(abs(row.strength), abs(row.clip_strength)) > _STRONGEST:
+            raise WeightliftError(f"{row.where} has a strength beyond {_STRONGEST:g}. Give one such as 0.8.")
+        if row.is_on(has_clip):
+            if (fault := folders.validate(row.name, folders.LORAS)) is not True:
+                raise WeightliftError(f"{row.where.partition(' (')[0]} needs a file: {fault}")
+            parse_entries(row.blocks, row.where)
+
+
+def read_rows(loras: Any, undeclared: Mapping[str, Any]) -> list[Row]:
+    values = _flat(loras, undeclared)
     if str(values["loras"]) not in map(str, range(MOST_ROWS + 1)):
         raise WeightliftError(
             f'loras is \'{text.printable(values["loras"])}\'. Give the number of rows, from "0" to "{MOST_ROWS}".'
@@ -125,7 +147,8 @@ def _row(
         row = Row(name, float(strength), float(strength if clip_strength is None else clip_strength), blocks or "", on)
     except (TypeError, ValueError):
         raise WeightliftError(f"{where} needs a file name and a number for its strength. Give both.") from None
-    return row._replace(schedule=_schedule(where, *timing)) if timing and name != OFF and row.is_on(False) else row
+    is_timed = timing and name != OFF and row.is_on(False)
+    return row._replace(schedule=_schedule(where, *timing) if is_timed else None, where=where)
 
 
 def _schedule(where: str, start: Any, end: Any, fade: Any) -> Schedule | None:

@@ -17,7 +17,7 @@ class OptimizeTextEncoder(io.ComfyNode):
             "WeightliftOptimizeTextEncoder",
             "Optimize Text Encoder",
             description="Merges a CLIP's LoRAs, then rounds its linear layers once to 8, 6 or 4 bits.",
-            search_aliases=["quantize", "clip", "t5", "fp8", "int8 convrot", "nvfp4", "low vram", "weightlift"],
+            search_aliases=["clip", "t5", "fp8", *quantizing.SEARCH_ALIASES],
             inputs=[
                 io.Clip.Input("clip", tooltip="The text encoder to shrink. Put LoRAs before this node to merge them."),
                 *quantizing.inputs(),

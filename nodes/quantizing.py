@@ -16,6 +16,9 @@ from .schema import CALIBRATION, advanced, option
 if TYPE_CHECKING:
     from ..loaders.plan import Policy
 
+SEARCH_ALIASES = ["quantize", "quantization", "int8", "int8 convrot", "8-bit", "4-bit", "nvfp4", "w4a8"]
+SEARCH_ALIASES += ["low vram", "out of memory", "oom", "weightlift"]
+
 
 def inputs() -> list[io.Input]:
     return [
@@ -30,15 +33,15 @@ def inputs() -> list[io.Input]:
             io.String,
             "include_keys",
             "",
-            "Quantize these linear layers instead of the usual ones: substrings or globs, separated by commas.",
+            "Quantize these layers instead of the usual ones. Give parts of their names, such as attn, *.ffn.0.",
         ),
         advanced(io.String, "exclude_keys", "", "Keep these layers in full precision. It wins over include_keys."),
         advanced(
             io.Boolean,
             "fast_matmul",
             False,
-            "Quantize activations too, on hardware that can (FP8: RTX 40 and later; nvfp4: RTX 50). Faster, and less "
-            "exact. int8_convrot, w4a8 and w6a8 always do.",
+            "Compute in the small format too, which is faster and less exact. FP8 needs an RTX 40 or later, and nvfp4 "
+            "an RTX 50. int8_convrot, w4a8 and w6a8 always do.",
         ),
         advanced(
             STORAGES,
@@ -59,14 +62,16 @@ def inputs() -> list[io.Input]:
             io.Float,
             "size_gb",
             0.0,
-            "The result's size at most. With auto it stands in for your card's. Any other format is the floor, and "
-            "bytes to spare raise the layers that gain most. 0 sets no size.",
+            "The result's size at most. With auto it stands in for your card's. With another format, room that is "
+            "left gives some layers more bits. 0 sets no size.",
             min=0.0,
             max=1000.0,
             step=0.1,
             round=False,
         ),
-        CALIBRATION.Input("calibration", optional=True, tooltip="With it, nvfp4, w4a8 and w6a8 are rounded better."),
+        CALIBRATION.Input(
+            "calibration", optional=True, tooltip="From Calibrate. With it, 4 and 6 bits are more exact."
+        ),
     ]
 
 
@@ -90,12 +95,5 @@ def validate(format: str | None, node: str) -> bool | str:
 
 
 def error_strips(errors: Errors) -> list[Strip]:
-    """The weights' error; or with a calibration the outputs', before and after on one scale."""
-    shown = {"worst output error, with plain rounding": errors.plain_output_db} if errors.plain_output_db else {}
-    shown |= {"with error feedback": errors.final_output_db} if errors.output_db else {}
-    percents = {
-        label: {name: percent(own) for name, own in snr_db.items()}
-        for label, snr_db in (shown or {"worst error": errors.snr_db}).items()
-    }
-    largest = max((value for own in percents.values() for value in own.values()), default=0.0) if shown else 0.0
-    return [shaded_strip(label, own, errors.snr_db, max, "%", largest) for label, own in percents.items()]
+    percents = {name: percent(own) for name, own in errors.reported_db.items()}
+    return [shaded_strip("worst error in each block", percents, errors.snr_db, max, "%")]

@@ -31,9 +31,7 @@ class Report:
     ) -> io.NodeOutput:
         """`shown` is what the editor draws by itself, such as pictures."""
         grown = max(private_memory() - self._memory, 0)
-        report = "\n".join(
-            [*lines, f"took {time.perf_counter() - self._started:.2f} s; private memory +{text.size(grown)}"]
-        )
+        report = "\n".join([*lines, f"took {time.perf_counter() - self._started:.2f} s and {text.size(grown)} of RAM"])
         return io.NodeOutput(
             *values, report, *later, ui={"text": [report], "weightlift_strips": list(strips), **(shown or {})}
         )
@@ -45,7 +43,6 @@ def shaded_strip(
     names: Iterable[str],
     combine: Callable[[list[float]], float],
     unit: str = "",
-    darkest: float = 0.0,
 ) -> Strip:
     """Values by weight name, combined for each of the blocks that `names` are in."""
     by_block = defaultdict(list)
@@ -53,7 +50,7 @@ def shaded_strip(
         by_block[block_of(name)].append(value)
     blocks = sorted({block for name in names if (block := block_of(name))}, key=text.natural)
     totals = [combine(by_block[block]) if block in by_block else 0.0 for block in blocks]
-    largest = darkest or max(totals, default=0.0) or 1.0
+    largest = max(totals, default=0.0) or 1.0
     cells = [
         {"shade": round(total / largest, 3), "tip": f"{block}: {total:.3g}{unit}"}
         for block, total in zip(blocks, totals, strict=True)

@@ -74,7 +74,7 @@ class SaveCheckpoint(io.ComfyNode):
         from ..loaders.execute.files import Destination
         from .host.model.save import save_clip, save_model
 
-        paths: list[Path] = []
+        paths, clip = list[Path](), clip or None
 
         def destination(prefix: str, kinds: Sequence[str]) -> Destination:
             stem = folders.output_stem(prefix, kinds)
@@ -88,11 +88,11 @@ class SaveCheckpoint(io.ComfyNode):
         lines = (
             [] if model is None else save_model(model, destination(filename_prefix, folders.MODELS), clip is not None)
         )
-        lines += [folders.whereabouts(path, folders.MODELS) for path in paths]
+        lines += [folders.offer(path, folders.MODELS) for path in paths]
         if clip is not None:  # ComfyUI lists text encoders from the output's clip folder
             prefix = re.sub(r"^diffusion_models(?=[/\\])", "clip", filename_prefix)
             lines += save_clip(clip, lambda encoder: destination(f"{prefix}_{encoder}", folders.ENCODERS))
-            lines += [folders.whereabouts(path, folders.ENCODERS) for path in paths[model is not None :]]
+            lines += [folders.offer(path, folders.ENCODERS) for path in paths[model is not None :]]
         files = (file for path in map(long_path, paths) for file in (path.iterdir() if path.is_dir() else [path]))
         _WRITTEN.note(cls, files)
         return report.output(lines=lines)

@@ -61,6 +61,6 @@ class SaveLora(io.ComfyNode):
         check_options(max_rank, layout)
         report, stem = Report(), folders.output_stem(filename_prefix, folders.LORAS)
         path = stem.with_name(f"{stem.name}.safetensors")
-        lines = save_lora(model, clip, max_rank, layout, Destination(path))
+        lines = save_lora(model, clip or None, max_rank, layout, Destination(path))
         _WRITTEN.note(cls, [path])
-        return report.output(lines=[*lines, folders.whereabouts(path, folders.LORAS)])
+        return report.output(lines=[*lines, folders.offer(path, folders.LORAS)])

@@ -32,7 +32,7 @@ function addPanel(node) {
   const content = box.appendChild(element("div", `font:11px/${LINE_HEIGHT}px monospace;white-space:pre-wrap`));
   content.className = "weightlift-report";
   const panel = { box, content, height: 0 };
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => panel.height };
+  const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => panel.height };
   options.getMaxHeight = () => (node.imgs?.length ? panel.height : Infinity);
   node.addDOMWidget("weightlift_report", "weightlift_report", box, options).serialize = false;
   return panel;

@@ -5,31 +5,65 @@ import { STACK, after, fitHeight, isLinked, widgetOf } from "./common.js";
 export const MOST_ROWS = 16;
 export const OFF = "None";
 export const DEFAULTS = { lora: OFF, strength: 1, clip_strength: 1, blocks: "", enabled: true, start: 0, end: 1, fade: "none" };
+export const TITLES = {
+  lora: "LoRA",
+  strength: "strength",
+  clip_strength: "CLIP strength",
+  blocks: "blocks",
+  enabled: "on",
+  start: "start",
+  end: "end",
+  fade: "fade",
+};
 const FIELDS = Object.keys(DEFAULTS);
 const ADDED_LATER = ["enabled", "start", "end", "fade"];
 
 export const nameOf = (field, row) => `loras.${field}_${row}`;
 export const countOf = (node) => Number(widgetOf(node, "loras")?.value ?? 0);
-export const hasLinks = (node) => node.inputs.some(({ name }) => name.startsWith("loras") && isLinked(node, name));
 
 export function readRows(node) {
   const read = (row) => FIELDS.map((field) => [field, widgetOf(node, nameOf(field, row))?.value ?? DEFAULTS[field]]);
   return Array.from({ length: countOf(node) }, (_, index) => Object.fromEntries(read(index + 1)));
 }
 
-export function writeRows(node, rows) {
+// The rows in a new order, given by their present numbers, each with its values and its links. Any other number is new.
+export function reorder(node, numbers) {
+  const rows = readRows(node);
+  const links = rows.map((_, index) => FIELDS.map((field) => unlink(node, field, index + 1, numbers[index] !== index + 1)));
   node.weightliftRows.remembered.clear();
-  if (rows.length !== countOf(node)) widgetOf(node, "loras").value = String(rows.length);
+  if (numbers.length !== rows.length) widgetOf(node, "loras").value = String(numbers.length);
   node.weightliftRows.remembered.clear();
-  rows.forEach((row, index) => {
-    for (const field of FIELDS) widgetOf(node, nameOf(field, index + 1)).value = row[field];
+  node.weightliftRows.offered.clear();
+  numbers.forEach((old, index) => {
+    for (const field of FIELDS) change(node, widgetOf(node, nameOf(field, index + 1)), (rows[old - 1] ?? DEFAULTS)[field]);
+    links[old - 1]?.forEach((relink) => relink?.(index + 1));
   });
   noteStrengths(node);
+  node.weightliftFold();
+}
+
+// Takes a link off a row that moves, and gives a function that puts it on the same input of another row.
+function unlink(node, field, row, moves) {
+  const [graph, slotOf] = [node.graph, (own) => node.findInputSlot(nameOf(field, own))];
+  const link = moves && isLinked(node, nameOf(field, row)) && node.getInputLink(slotOf(row));
+  if (!link) return undefined;
+  const { origin_slot: slot, parentId: reroute } = link;
+  const origin = graph.getNodeById(link.origin_id);
+  node.disconnectInput(slotOf(row), true);
+  if (origin) return (own) => origin.connect(slot, node, slotOf(own), reroute);
+  return (own) => graph.inputNode.slots[slot].connect(node.inputs[slotOf(own)], node, reroute); // a subgraph's input
+}
+
+// As the editor sets a widget, so that it takes back its marks, such as for a missing file.
+function change(node, widget, value) {
+  const before = widget.value;
+  widget.value = value;
+  if (value !== before) node.onWidgetChanged?.(widget.name, value, before, widget);
 }
 
 export function setField(node, field, row, value) {
   const widget = widgetOf(node, nameOf(field, row));
-  widget.value = value;
+  change(node, widget, value);
   widget.callback?.(value);
 }
 
@@ -54,7 +88,7 @@ function completeDefinition(definition) {
   const first = Object.fromEntries(counts.slice(0, 1).flatMap(inputsOf));
   for (const [name, [type, spec]] of counts.flatMap(inputsOf)) {
     const { options, tooltip } = first[name.replace(/\d+$/, "1")][1];
-    Object.assign(spec, { tooltip, advanced: true }, options && { options }, type === "FLOAT" && { step: 0.01 });
+    Object.assign(spec, { tooltip }, options && { options }, type === "FLOAT" && { step: 0.01 });
   }
   return first.lora_1?.[1].options;
 }
@@ -76,6 +110,19 @@ function withLaterInputs(saved) {
   const added = Array.from({ length: count }, () => ADDED_LATER.map((field) => DEFAULTS[field])).flat();
   const at = 1 + (FIELDS.length - ADDED_LATER.length) * count;
   return { ...saved, widgets_values: [...values.slice(0, at), ...added, ...values.slice(at)] };
+}
+
+// Saved links go by their inputs' places, so the saved rows must be there first. The node is out of its graph for that,
+// or the editor would take each link for that of a one-row stack's input in the same place, and move it along.
+function makeSavedRows(node, count) {
+  const [widget, graph] = [widgetOf(node, "loras"), node.graph];
+  if (!widget.options.values.includes(count)) return;
+  node.graph = null;
+  try {
+    widget.value = count;
+  } finally {
+    node.graph = graph;
+  }
 }
 
 // The editor builds all rows anew when their count changes, with defaults or with what that count last had. It ends by
@@ -114,6 +161,7 @@ function keepValues(node) {
   node.configure = (saved) => {
     state.loading = true;
     try {
+      makeSavedRows(node, String(saved.widgets_values?.[0] ?? ""));
       configure.call(node, withLaterInputs(saved));
     } finally {
       state.loading = state.rebuilding = false;
@@ -138,8 +186,12 @@ app.registerExtension({
     if (node.comfyClass !== STACK) return;
     // The editor sorts the counts, so a new stack would start with no row. A saved count is set after this.
     widgetOf(node, "loras").value = "1";
-    node.weightliftRows = { remembered: new Map(), follows: [] };
+    node.weightliftRows = { remembered: new Map(), offered: new Set(), follows: [] };
     keepValues(node);
+    // After Clear Workflow, editors up to 1.47 give a new node the count of the last one with its id, but not the rows.
+    after(node, "onAdded", () => {
+      if (countOf(node) && !widgetOf(node, nameOf("lora", countOf(node)))) widgetOf(node, "loras").value = "1";
+    });
     node.refreshComboInNode = (definitions) => {
       const files = (node.weightliftRows.files = completeDefinition(definitions[STACK]));
       for (const { name, options } of node.widgets) if (name.startsWith("loras.lora_")) options.values = files;

@@ -31,6 +31,16 @@ function refreshOnce(report) {
   refreshedFor.add(report);
 }
 
+// The editor takes back only its own kinds of refusal when their input changes, and not one that a node has worded.
+export function forgetFailure(node) {
+  const errors = app.extensionManager.lastNodeErrors;
+  for (const [own, id] of ourNodes()) {
+    if (own !== node) continue;
+    if (reportsHere().get(id)?.failed) reportsHere().delete(id);
+    if (errors?.[id]) delete errors[id], (node.has_errors = false);
+  }
+}
+
 const typesHere = () => new Map([...ourNodes()].map(([node, id]) => [id, node.comfyClass]));
 
 // The tab that queued a job, and the types of its nodes as they were then.

@@ -3,21 +3,29 @@ import { app } from "../../scripts/app.js";
 import { applyTextReplacements } from "../../scripts/utils.js";
 import { after, fitHeight, isLinked, isOurs, keepUpToDate, ourNodes, widgetOf } from "./common.js";
 
-// An advanced input is folded while it has its default and no link, so nothing that applies is out of sight.
-// The LoRA rows' own inputs count as unchanged, since the table shows their values.
+// An advanced input is folded while it has its default and no link, so nothing that applies is out of sight. The table
+// shows the LoRA rows, so their own inputs are on the node only for a link, and otherwise in the side panel.
+function tierOf(node, widget) {
+  if (widget.name.startsWith("loras.")) {
+    return isLinked(node, widget.name) || node.weightliftRows?.offered.has(widget.name) ? "shown" : "never";
+  }
+  const spec = node.constructor.nodeData?.input?.optional?.[widget.name]?.[1];
+  if (!spec?.advanced) return undefined;
+  return widget.value === spec.default && !isLinked(node, widget.name) ? "advanced" : "shown";
+}
+
 function fold(node) {
-  const specs = node.constructor.nodeData?.input?.optional ?? {};
   let changed = false;
   for (const widget of node.widgets ?? []) {
-    const spec = specs[widget.name]?.[1];
-    const inTable = widget.name.startsWith("loras.");
-    if (!inTable && !spec?.advanced) continue;
-    const folded = (inTable || widget.value === spec.default) && !isLinked(node, widget.name);
-    if (widget.weightliftFolded === folded) continue;
-    widget.weightliftFolded = widget.options.advanced = widget.advanced = folded;
+    const tier = tierOf(node, widget);
+    if (widget.weightliftTier === tier) continue;
+    widget.weightliftTier = tier;
+    widget.options.advanced = widget.advanced = tier === "advanced";
     if (widget.visibility) {
-      const tier = folded ? "advanced" : "shown";
-      Object.assign(widget.visibility.surfaces, { canvas: tier, vueNode: tier });
+      const panel = tier !== "never" ? tier : /\.(lora|strength)_/.test(widget.name) ? "shown" : "never";
+      Object.assign(widget.visibility.surfaces, { canvas: tier, vueNode: tier, panel });
+    } else {
+      widget.options.hidden = widget.hidden = tier === "never";
     }
     changed = true;
   }

@@ -65,12 +65,9 @@ class Calibration:
         records = self.records
         if not records:
             return "no layer got an input"
-        cut = [record.width for record in records if record.width < record.columns]
         inputs = statistics.median_low(record.count + record.aside for record in records)
-        return (
-            f"{text.count(len(self.layers), 'layer')} in {text.count(len(records), 'record')}, {text.size(self.nbytes)}"
-            f", {f'in blocks {min(cut):,} wide' if cut else 'whole'}; {text.count(inputs, 'input')} for the median one"
-        )
+        layers = text.count(len(self.layers), "layer")
+        return f"{layers} calibrated on about {text.count(inputs, 'token')}, {text.size(self.nbytes)}"
 
     def __add__(self, other: "Calibration") -> "Calibration":
         arguments.expect("What is added", other, isinstance(other, Calibration), "another Calibration")

@@ -15,6 +15,12 @@ def size(nbytes: float) -> str:
     return count(int(nbytes), "byte")
 
 
+def gb_to_type(nbytes: int) -> str:
+    """A size in GB for the user to give: never below `nbytes`, and with no more decimals than a node's field takes."""
+    step = 10**6 if nbytes < 10**9 else 10**7
+    return f"{-(-nbytes // step) * step / 1e9:g}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

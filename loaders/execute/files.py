@@ -65,7 +65,7 @@ def write_plan(
             del result, tensor  # one weight at a time
     written = f"wrote {text.count(len(output.files), 'file')}, {text.size(output.size)}: {destination.path.name}"
     errors = world.joined(errors)
-    return output.files, [*plan.notes, *plan.gguf_error(errors), *errors.lines(), written]
+    return output.files, [*plan.notes, *plan.error_lines(errors), written]
 
 
 @contextmanager

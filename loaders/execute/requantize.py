@@ -1,5 +1,6 @@
 """Quantizing a model that is already loaded, where only the weights that change are made anew."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -56,14 +57,16 @@ def rounds_any(changes: Plan) -> bool:
 
 def describe(changes: Plan, stored: Stored, codec: Codec | None, before: int, after: int) -> list[str]:
     """The report, for a model of these sizes. Without a codec the format is `auto`, whose note says what it chose."""
-    own, sizes = sum(step.codec == codec for step in changes.steps), f"{text.size(before)} -> {text.size(after)}"
-    others = f" and {rest:,} to other formats" if (rest := len(stored.errors.snr_db) - own) > 0 else ""
-    chosen = f"{text.count(own, 'layer')} to {codec.name}{others}: " if codec else ""
-    lines = [f"{chosen}{sizes}, {stored.where}", *changes.notes]
-    lines += [f"rounded from the GGUF's own values: {line}" for line in changes.gguf_error(stored.errors)]
+    counts = Counter(step.codec.name for step in changes.steps if step.codec)
+    made = ", ".join(f"{text.count(layers, 'layer')} to {name}" for name, layers in counts.most_common())
+    chosen = f"{made or 'no layer is rounded'}: " if codec else ""
+    lines = [f"{chosen}{text.size(before)} -> {text.size(after)}, {stored.where}", *changes.notes]
+    if changes.gguf_error(stored.errors):
+        lines.append("rounded from the GGUF's own values, and not from what the loader made of them")
     if merged := sum(bool(step.patches) for step in changes.steps):
         once = "" if any(is_quantized(step.source) for step in changes.steps) else "one "
-        lines.append(f"pending LoRAs were merged into {text.count(merged, 'weight')} before the {once}rounding")
+        when = f" before the {once}rounding" if counts else ""
+        lines.append(f"LoRAs were merged into {text.count(merged, 'weight')}{when}")
     if stored.replaces_other_strengths:
         lines.append(
             "each change of a strength writes this file again, and only the last two are kept. To try strengths "

@@ -1,6 +1,5 @@
 """Filling a size limit: the bytes that a plan leaves over raise the layers that gain most to more bits."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,11 +29,10 @@ def check_size(plan: Plan, reserved: int) -> None:
     assert plan.size_limit is not None
     least = _size([choices[0] for choices in _all_choices(plan)], reserved)
     if least > plan.size_limit.nbytes:
-        unit = 10 ** (math.floor(math.log10(least)) - 3)
         remedy = "Raise size_gb" + ("" if plan.size_limit.auto else ", or choose a smaller format")
         raise WeightliftError(
             f"{plan.size_limit.label}: size_gb is {plan.size_limit.nbytes / 1e9:g}, and these settings need at least "
-            f"{math.ceil(least / unit) * unit / 1e9:g}. {remedy}."
+            f"{text.gb_to_type(least)}. {remedy}."
         )
 
 
@@ -57,7 +55,8 @@ def filled(plan: Plan, reserved: int) -> Plan:
         return Plan(steps, [*_what_and_why(plan, steps, spare), *plan.notes])
     raised = Counter(_outcome(new) for old, new in zip(plan.steps, steps, strict=True) if new is not old)
     spent = ", ".join(f"{text.count(layers, 'layer')} {outcome}" for outcome, layers in sorted(raised.items()))
-    return Plan(steps, [*plan.notes, f"size_gb: {spent or 'no layer raised'}; {text.size(spare)} to spare"])
+    room = f"size_gb left room for {spent}" if spent else "size_gb left no room to raise a layer"
+    return Plan(steps, [*plan.notes, f"{room}; {text.size(spare)} to spare"])
 
 
 def _importances(steps: Sequence[Step]) -> list[float]:
@@ -136,8 +135,8 @@ def _size(steps: Sequence[Step], reserved: int) -> int:
 
 def _outcome(step: Step) -> str:
     if is_quantized(step.source):
-        return "left as they are stored"
-    return f"raised to {8 * step.spec.dtype.itemsize} bits"
+        return "as they are stored"
+    return f"in {8 * step.spec.dtype.itemsize} bits"
 
 
 def _nbytes(step: Step) -> int:

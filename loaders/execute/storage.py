@@ -98,7 +98,7 @@ def whereabouts(tasks: Sequence[Step], tensors: Mapping[str, torch.Tensor], mmap
     """Where a loaded model's weights really are, since a file may have refused to be mapped."""
     stored = [tensors[task.name] for task in tasks if task.is_view and isinstance(task.source, FileTensor)]
     read = sum(tensor.nbytes for tensor in stored if not origin(tensor))
-    how = f"views of the files, but for {text.size(read)} that could not be mapped" if read else "views of the files"
+    how = "used straight from the files" + (f", but for {text.size(read)} that could not be mapped" if read else "")
     if not mmap or 2 * read > sum(tensor.nbytes for tensor in stored):
         how = "read into RAM, because the files could not be mapped" if mmap else "read into RAM"
     converted = sum(task.spec.nbytes for task in tasks if not task.is_view)

@@ -81,7 +81,7 @@ def load_into(
             Sidecar(step.sidecars, wide).hook_into(module.get_submodule(path))
     assign(module, tensors)
     read_only = [_READ_ONLY] if any(map(lazy.is_read_only, stored.tensors.values())) else []
-    return "\n".join([*plan.notes, *plan.gguf_error(stored.errors), *stored.errors.lines(), *read_only])
+    return "\n".join([*plan.notes, *plan.error_lines(stored.errors), *read_only])
 
 
 def _quantized_layer(step: Step, tensors: dict[str, torch.Tensor]) -> QuantizedLinear | None:

@@ -17,20 +17,49 @@ _OTHER = "other"
 _SYNTAX = "Write entries such as 0-9:0, 20:0.5, single_blocks.30-:2, *audio*:0, other:0."
 
 
+def parse_entries(spec: str, label: str) -> list[tuple[str, str, float]]:
+    """Each entry as it was typed, what it names, and its multiplier."""
+    entries = []
+    for entry in filter(None, map(str.strip, re.split(r"[,;\n]", spec))):
+        where, _, value = (part.strip() for part in entry.replace("=", ":").rpartition(":"))
+        if not (where and (_ENTRY.fullmatch(where) or _is_pattern(where))) or (factor := _factor(value)) is None:
+            remedy = _only(f"{entry}:1") + "." if _ENTRY.fullmatch(entry) else _SYNTAX
+            remedy = (
+                "Write a fraction with a point, as in 0.5."
+                if re.search(rf":\s*-?[0-9]+,{re.escape(entry)}\b", spec)
+                else remedy
+            )
+            raise WeightliftError(f"{label}: '{text.printable(entry)}' is not a block strength. {remedy}")
+        entries.append((entry, where, factor))
+    return entries
+
+
+def remarks(spec: str) -> list[str]:
+    """For a report. People write `4-7:1` for only those blocks."""
+    entries = parse_entries(spec, "A LoRA")
+    if entries and all(factor == 1 for _, _, factor in entries):
+        return [f"its blocks change nothing, since the others keep 1. {_only(spec.strip())}"]
+    return []
+
+
+def _only(entries: str) -> str:
+    return f"For only those, write *:0, other:0, {text.printable(entries)}"
+
+
+def _is_pattern(where: str) -> bool:
+    return _PATTERN.fullmatch(where) is not None and ("*" in where or "?" in where)
+
+
 class BlockStrengths:
     """Multipliers of a LoRA's strength. Later entries win, and a block that none names keeps 1."""
 
     def __init__(self, spec: str, names: Iterable[str], family: Family | None, label: str) -> None:
         self._factors: dict[str, float] = {}
-        entries = [entry.strip() for entry in re.split(r"[,;\n]", spec) if entry.strip()]
+        entries = parse_entries(spec, label)
         block_at = {name: block_of(name) for name in names} if entries else {}
         blocks = {block for block in block_at.values() if block}
-        for entry in entries:
-            where, _, value = (part.strip() for part in entry.replace("=", ":").rpartition(":"))
-            parsed, factor = _ENTRY.fullmatch(where), _factor(value)
-            is_pattern = _PATTERN.fullmatch(where) and ("*" in where or "?" in where)
-            if not (parsed or is_pattern) or not where or factor is None:
-                raise WeightliftError(f"{label}: '{text.printable(entry)}' is not a block strength. {_SYNTAX}")
+        for entry, where, factor in entries:
+            parsed, is_pattern = _ENTRY.fullmatch(where), _is_pattern(where)
             named = {None} if where == _OTHER else {b for b in blocks if parsed and _names(parsed, b, family)}
             chosen = [name for name, block in block_at.items() if block in named]
             if not named and is_pattern:

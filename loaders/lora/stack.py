@@ -11,6 +11,7 @@ import torch
 from ..checkpoint.batches import released_in_batches
 from ..checkpoint.mapping import Checkpoint, Source
 from ..common import Meter, Progress, WeightliftError, text
+from .blocks import remarks
 from .encoders import for_encoders, is_for_encoder
 from .experts import for_expert
 from .match import Matched, match_modules
@@ -199,6 +200,11 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         notes.append(f"it has {text.count(len(file.settings), 'attention setting')}, which only ComfyUI uses")
     if file.strays:
         notes.append(f"{_are(len(file.strays), 'tensor')} no part of an adapter ({text.some(file.strays, 2)})")
+    blocks = text.printable(lora.blocks.strip())
+    if blocks and lora.strength and (left := len(ours.reached) - len(ours.patches)):
+        notes.append(f"its blocks ({blocks}) leave out {left:,} of {text.count(len(ours.reached), 'weight')}")
+    elif blocks:
+        notes += remarks(lora.blocks) or [f"its strength is multiplied by block: {blocks}"]
     if not ours.patches and not theirs.patches:
         notes.append("off: its strength is zero")
     unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched, *(module for module, _ in mismatches))]

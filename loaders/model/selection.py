@@ -14,7 +14,8 @@ from .component import Component, layer_spellings
 
 NO_MATCH = "no linear layer matches"
 SECOND_ROUNDING = "already quantized: this is their second rounding, and the 16-bit model would give less error"
-_LEFT = ("left", "already quantized: left")
+_OR_MORE = " or more bits"
+_CERTAIN = ("left", "already quantized: left", "to ")
 
 
 def nearest_fitting(codec: Codec | None, shape: tuple[int, ...]) -> Codec | None:
@@ -61,13 +62,13 @@ def select_layers(
             cause = (
                 "ComfyUI may tell the model by their widths" if measured else f"their shapes do not fit {codec.name}"
             )
-            counts[f"to {own.title}: {cause}"] += 1
+            counts[f"to {own.title}{'' if final else _OR_MORE}: {cause}"] += 1
         if is_quantized(tensor):
             counts[SECOND_ROUNDING] += 1
         elif has_scales(tensor):
             counts["already quantized with scales that ComfyUI cannot run: rounded a second time"] += 1
     notes = [
-        f"{'' if final or note.startswith(_LEFT) else 'up to '}{text.count(layers, 'layer')} {note}"
+        f"{'' if final or note.startswith(_CERTAIN) else 'up to '}{text.count(layers, 'layer')} {note}"
         for note, layers in counts.items()
     ]
     if unused := keys.unused(spelling for name in linear for spelling in layer_spellings(name)):

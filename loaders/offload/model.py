@@ -102,7 +102,9 @@ def check_not_offloaded(module: nn.Module) -> None:
         hooks = getattr(vars(inner).get("_diffusers_hook"), "hooks", ())
         foreign = "group_offloading" in hooks or getattr(vars(inner).get("_hf_hook"), "offload", False)
         if foreign or is_streamed(inner) or _MARK in vars(inner):
-            raise WeightliftError("This model is already offloaded, and two offloaders would fight. Use only one.")
+            raise WeightliftError(
+                "This model is already offloaded, and cannot be offloaded twice. Remove the first offload."
+            )
 
 
 def plan_placement(

@@ -1,6 +1,5 @@
 """Deciding what lives where."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -62,7 +61,7 @@ class Placement:
         if self.firm and self.budget is not None and self.device_bytes > self.budget:
             raise WeightliftError(
                 f"A budget of {self.budget / _GB:g} GB is too small: the least that would do is "
-                f"{_rounded_up(self.device_bytes / _GB):g} GB ({self._device_parts()}). {remedy}"
+                f"{text.gb_to_type(self.device_bytes)} GB ({self._device_parts()}). {remedy}"
             )
 
     def lines(self) -> list[str]:
@@ -71,16 +70,18 @@ class Placement:
             sizes[tier] += self.sizes[name]
         budget = f" of a {text.size(self.budget)} budget" if self.budget is not None else ""
         lines = [
-            f"{counts['device']} of {text.count(len(self.tiers), 'block')} resident, {len(self.streamed)} streamed",
-            f"device: {text.size(self.device_bytes)}{budget} = {self._device_parts()}",
+            f"{counts['device']} of {text.count(len(self.tiers), 'block')} on the GPU, {len(self.streamed)} streamed",
+            f"VRAM for weights: {text.size(self.device_bytes)}{budget} = {self._device_parts()}",
         ]
-        lines += [f"{t}: {text.count(n, 'block')}, {text.size(sizes[t])}" for t, n in counts.items() if t != "device"]
+        lines += [
+            f"from {t}: {text.count(n, 'block')}, {text.size(sizes[t])}" for t, n in counts.items() if t != "device"
+        ]
         return [*lines, f"{text.size(self.bytes_per_step)} moved per step (one pass through the model)"]
 
     def _device_parts(self) -> str:
         outside, resident = text.size(self.outside), text.size(sum(self.sizes.values()) - self.bytes_per_step)
-        slots = f"{text.count(self.slots, 'slot')} of {text.size(self.slot_bytes)}"
-        return f"{outside} outside blocks + {resident} resident + {slots}"
+        passing = f" + {self.slots} x {text.size(self.slot_bytes)} for those that stream" if self.slots else ""
+        return f"{outside} outside blocks + {resident} of blocks that stay{passing}"
 
 
 def place(
@@ -123,9 +124,3 @@ def place(
         elif options.source == "disk" or (options.source == "auto" and name in in_files):
             tiers[name] = "disk"
     return replace(chosen, tiers=tiers)
-
-
-def _rounded_up(value: float) -> float:
-    """To three significant digits, and never below the value."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
-    return (math.floor(value / unit) + 1) * unit

@@ -77,7 +77,9 @@ class Ring:
             self.misses += 1
             slot = self._spare(self._order.coming(len(self._slots) - 1)) or self._spare([])
             if slot is None:
-                raise WeightliftError("One streamed block calls another, and no slot is free. Raise prefetch.")
+                raise WeightliftError(
+                    "One streamed block calls another, and there is no room for both. Raise prefetch."
+                )
             self._fetch(block, slot)
         slot.busy = True
         self._prefetch(len(self._slots) - 1)

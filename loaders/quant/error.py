@@ -84,26 +84,23 @@ class Errors:
         """What limits go by: the output's, where it is known. Feedback lowers its error by raising the weight's."""
         return self.snr_db | self.final_output_db
 
-    def lines(self) -> list[str]:
-        if not self.snr_db:
-            return []
-        mean, worst = signal_to_noise(100, _mean_percent(self.snr_db)), sorted(self.snr_db, key=self.snr_db.__getitem__)
-        return [
-            *self._output_lines(),
-            f"error {percent(mean):.2f}% on average ({mean:.1f} dB); the worst layers:",
-            *(f"  {percent(self.snr_db[n]):.2f}%  {self.snr_db[n]:.1f} dB  {text.printable(n)}" for n in worst[:3]),
-        ]
+    @property
+    def reported_db(self) -> dict[str, float]:
+        """A report has one kind of error: the outputs' with a calibration, and otherwise the weights'."""
+        return self.final_output_db or self.snr_db
 
-    def _output_lines(self) -> list[str]:
-        if not self.plain_output_db:
+    def lines(self) -> list[str]:
+        if not (shown := self.reported_db):
             return []
-        line = f"layers' output error on inputs kept aside: {_mean_percent(self.plain_output_db):.2f}% on average"
-        lost = [name for name, snr_db in self.output_db.items() if snr_db == self.plain_output_db[name]]
-        if gained := len(self.output_db) - len(lost):
-            after = _mean_percent(self.final_output_db)
-            line += f" with plain rounding, and {after:.2f}% with error feedback in {text.count(gained, 'layer')}"
-        lost_line = f"plain rounding for {text.count(len(lost), 'layer')} where the gain did not hold on those inputs"
-        return [line, *([f"{lost_line} ({text.some(lost, 2)})"] if lost else [])]
+        kind = "layers' outputs" if self.final_output_db else "weights"
+        worst = min(shown, key=shown.__getitem__)
+        line = f"error {_mean_percent(shown):.2f}% on average in the {kind}"
+        if gained := sum(own != self.plain_output_db[name] for name, own in self.output_db.items()):
+            without = _mean_percent(self.plain_output_db)
+            line += f", and {without:.2f}% without the calibration, which helped {text.count(gained, 'layer')}"
+        elif self.output_db:
+            line += "; the calibration helped no layer"
+        return [line, f"the worst layer has {percent(shown[worst]):.2f}%: {text.printable(worst)}"]
 
 
 def _mean_percent(snr_db: Mapping[str, float]) -> float:

@@ -57,7 +57,4 @@ def report(sources: Mapping[str, LazyTensor], snr_db: Mapping[str, float]) -> li
         return []
     before = 100 * sum(math.sqrt(noise(own)) for own, _ in pairs) / len(pairs)
     after = 100 * sum(math.sqrt(noise(own) + noise(ours)) for own, ours in pairs) / len(pairs)
-    return [
-        f"the weights' error was about {before:.2f}% in the GGUF, and is {after:.2f}% now "
-        f"({20 * math.log10(after / before):.1f} dB more)"
-    ]
+    return [f"the weights' error was about {before:.2f}% in the GGUF, and is {after:.2f}% now"]

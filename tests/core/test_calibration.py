@@ -90,7 +90,7 @@ def test_feedback_lowers_a_layers_output_error_on_unseen_inputs_as_much_as_the_r
     )
     assert after < 0.7 * before
     report = load_into(model, Recipe(model.state_dict(), format=format, calibration=made), storage="ram")
-    said = map(float, re.search(r"([\d.]+)% on average with plain rounding, and ([\d.]+)%", report).groups())
+    said = map(float, re.search(r"([\d.]+)% on average in the layers' outputs, and ([\d.]+)%", report).group(2, 1))
     assert list(said) == pytest.approx([100 * before, 100 * after], rel=0.15)
 
 
@@ -173,14 +173,14 @@ def test_layers_with_too_few_inputs_none_or_no_gain_keep_plain_rounding_and_it_i
         model["other"](noise(200, 4))
     plain = dict(Recipe(model.state_dict(), format="w4a8").stream())
     for made, cause in (
-        (recorded(model, correlated(40, 256, 1)), "saw too few inputs"),
-        (unused, "saw no input"),
-        (recorded(model, misleading), "where the gain did not hold"),
+        (recorded(model, correlated(40, 256, 1)), f"cannot help 1 layer that had too few inputs .{NAME}"),
+        (unused, f"cannot help 1 layer that had no input .{NAME}"),
+        (recorded(model, misleading), "the calibration helped no layer"),
     ):
         baked = bake(
             Recipe(model.state_dict(), format="w4a8", calibration=made), tmp_path / "o.safetensors", overwrite=True
         )
-        assert re.search(f"plain rounding for 1 layer .*{cause}.*{NAME}", baked.report)
+        assert re.search(cause, baked.report)
         assert_same(load_file(baked.files[0]), plain)
 
 
@@ -218,9 +218,7 @@ def test_one_of_two_encoders_takes_the_calibration_of_both():
     both = nn.ModuleDict({"clip": nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "t5": one_layer(48, 256)})
     with calibrate(both) as made:
         both["clip"](noise(200, 8)), both["t5"].get_submodule(NAME)(correlated(400, 256, 1))
-    assert "error feedback in 1 layer" in load_into(
-        both["t5"], Recipe(both["t5"].state_dict(), format="w4a8", calibration=made)
-    )
+    assert "helped 1 layer" in load_into(both["t5"], Recipe(both["t5"].state_dict(), format="w4a8", calibration=made))
 
 
 def test_a_saved_one_gives_the_same_file_in_the_command_and_keys_the_cache_by_its_content(
@@ -230,7 +228,7 @@ def test_a_saved_one_gives_the_same_file_in_the_command_and_keys_the_cache_by_it
     assert json.loads(Checkpoint(saved).metadata["weightlift_calibration"])["format_version"] == 1
     out = tmp_path / "out.safetensors"
     assert main(["bake", str(source), "--format", "nvfp4", "--calibration", str(saved), "-o", str(out)]) == 0
-    assert "with error feedback" in capsys.readouterr().out
+    assert "which helped" in capsys.readouterr().out
     assert_same(load_file(out), dict(Recipe(source, format="nvfp4", calibration=calibration).stream()))
     reports = []
     for own, runs in ((calibration, True), (saved, False), (toy.calibration(seed=1, **SIZE), True), (None, True)):
@@ -249,7 +247,7 @@ def test_one_recorded_in_diffusers_layout_serves_comfyuis_fused_weights(tmp_path
             if isinstance(layer, nn.Linear):
                 layer(correlated(200, layer.in_features, 1))
     report = bake(Recipe(model.state_dict(), format="nvfp4", calibration=made), tmp_path / "flux.safetensors").report
-    assert "with error feedback" in report and "plain rounding for" not in report
+    assert "which helped" in report and "cannot help" not in report
 
 
 def test_one_for_another_model_or_with_nan_is_refused_by_name(tmp_path, calibration):

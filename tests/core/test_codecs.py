@@ -64,7 +64,7 @@ def test_a_packed_format_needs_only_its_codec(tmp_path, monkeypatch):
     assert answers.surviving_share(merged, weight_in(stored), expected) == pytest.approx(1, abs=0.02)
 
     model, x = toy.empty(), torch.randn(3, 32)
-    assert "sidecars" in load_into(model, Recipe(baked.files[0], [lora]))
+    assert "computed at each step" in load_into(model, Recipe(baked.files[0], [lora]))
     assert answers.error(model.blocks[1].up(x), x.double() @ expected.T + WEIGHTS[f"{LAYER}.bias"]) < 1e-6
 
 

@@ -51,7 +51,7 @@ lora = host.put("loras", "a.safetensors", samples.random_lora(shapes, samples.bl
 host.sample(host.stock(samples.random_weights(samples.shapes_of("wan"))))
 limit()
 model, _, _, report = host.call("LoadShardedCheckpoint", "wan")
-assert "views of the files" in report, report
+assert "straight from the files" in report, report
 for ready in (model, host.fp8(host.stack(model, (lora, 1.0)))):
     assert host.sample(host.offload(ready, source="disk"), steps=1).isfinite().all()
     host.comfy.model_management.unload_all_models()

@@ -75,4 +75,4 @@ def test_the_calibration_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,), made = docs.examples("calibration.md"), {}
     exec(example, made)
-    assert "with error feedback in 2 layers" in made["report"]
+    assert "helped 2 layers" in made["report"]

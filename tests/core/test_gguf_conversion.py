@@ -92,7 +92,7 @@ def test_bake_writes_what_every_comfyui_reads_and_reports_sizes_and_the_error(tm
     found = files.read(baked.files[0])
     answers.assert_same(found, converted(path, [CODECS["nvfp4"]])[1])
     errors = [100 * answers.error(own[NAME], LAYERS[NAME]) for own in (exact, kitchen.decoded(found))]
-    said = re.search(r"about (.*)% in the GGUF, and is (.*)% now \(0.0 dB more\)", baked.report).groups()
+    said = re.search(r"about (.*)% in the GGUF, and is (.*)% now", baked.report).groups()
     assert list(map(float, said)) == pytest.approx(errors, rel=0.03)
     assert "294.9 KB as GGUF -> 528.4 KB: 8 layers to int8_convrot" in baked.report
     assert "ComfyUI 0.38.0 or later, with w6a8" in baked.report

@@ -192,7 +192,7 @@ def test_auto_leaves_room_and_a_count_over_the_budget_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "free_ram", lambda: size)
     offload = offload_blocks(toy.holding(WEIGHTS), "cpu")
     assert 0 < offload.placement.device_bytes <= 0.6 * size
-    assert all(part in offload.report for part in ("blocks resident", "RAM: ", "moved per step"))
+    assert all(part in offload.report for part in ("blocks on the GPU", "RAM: ", "moved per step"))
     with refused("too small"):
         offload_blocks(toy.holding(WEIGHTS), "cpu", resident_blocks=8, budget_gb=size / 2e9)
 

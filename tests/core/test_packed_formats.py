@@ -1,5 +1,6 @@
 """int8 convrot, nvfp4, w4a8 and w6a8, judged by comfy-kitchen and by float64."""
 
+import re
 import subprocess
 import sys
 
@@ -48,7 +49,9 @@ def test_a_merged_weight_is_rounded_as_the_library_rounds_it(tmp_path, format):
     assert (stored[NAME] == theirs[NAME]).float().mean() > 0.999
     found, expected = (answers.decibels(kitchen.decoded(own)[NAME], exact[NAME]) for own in (stored, theirs))
     assert found > expected - 0.001
-    assert float(baked.report.partition("on average (")[2].split()[0]) == pytest.approx(found, abs=0.3)
+    assert float(re.search(r"error (.*)% on average", baked.report)[1]) == pytest.approx(
+        100 / 10 ** (found / 20), 0.035
+    )
 
 
 @pytest.mark.parametrize("format", kitchen.FORMATS)
@@ -63,7 +66,7 @@ def test_the_librarys_files_are_copied_and_run(variant):
     tensors, model, lora = kitchen.encoded(WEIGHTS, variant, [NAME]), toy.empty(**SIZE), lora_of(0.1)
     tensors[f"{LAYER}.input_scale"] = torch.tensor(0.5)
     answers.assert_same(*({k: t for k, t in own.items() if "comfy" not in k} for own in (streamed(tensors), tensors)))
-    assert "sidecars" in load_into(model, Recipe(tensors, [lora]))
+    assert "computed at each step" in load_into(model, Recipe(tensors, [lora]))
     expected = toy.holding(
         {k: t.float() for k, t in answers.merged(kitchen.decoded(tensors), (lora, 1.0)).items()}, **SIZE
     )

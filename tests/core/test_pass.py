@@ -153,7 +153,7 @@ def test_a_weak_lora_survives_being_folded_into_quantized_weights(format, asked)
     assert share == pytest.approx(1, abs=0.05)
     notes, converted = " ".join(recipe.plan().notes), found[NAME].dtype != stored[NAME].dtype
     assert "already quantized" in notes
-    assert ("second rounding, and" if converted else "unbiased") in notes
+    assert ("second rounding, and" if converted else "merged into quantized weights") in notes
     answers.assert_same(dict(recipe.stream()), found)
 
 

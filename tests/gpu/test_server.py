@@ -28,7 +28,7 @@ def test_the_four_nodes_give_the_latent_of_a_float64_merge(gpu_server, family, f
         return gpu.served_latent(gpu_server, served.unet(path.name))[0]
 
     expected, plain = stock_latent("merged", *loras), stock_latent("plain")
-    for settings, runs in (({}, "dynamic VRAM moves"), ({"resident_blocks": 1}, "blocks resident")):
+    for settings, runs in (({}, "dynamic VRAM moves"), ({"resident_blocks": 1}, "blocks on the GPU")):
         found, report = gpu.served_latent(gpu_server, load(name), stack(rows), fp8(), offload(**settings))
         assert runs in report
         assert gpu.effect_error(found, plain, expected, plain) < 0.1

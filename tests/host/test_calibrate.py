@@ -1,5 +1,6 @@
 """Calibrate and its companions, in a real ComfyUI."""
 
+import re
 import shutil
 
 import pytest
@@ -34,11 +35,13 @@ def test_the_latent_comes_closer_and_a_saved_or_baked_file_gives_it_in_stock(mod
         made = host.extension.Fp8Optimize.execute(model, format, calibration=calibration)
     found = host.sample(made.args[0])
     assert answers.error(found, expected) < 0.8 * answers.error(host.sample(host.fp8(model, format=format)), expected)
-    assert "with error feedback in 20 layers" in made.args[1]
-    before, after = ([cell["shade"] for cell in strip["cells"]] for strip in made.ui["weightlift_strips"])
-    assert all(0 < own < plain for own, plain in zip(after, before, strict=True))
+    assert "which helped 20 layers" in made.args[1]
+    error, without, worst = map(float, re.findall(r"([\d.]+)%", made.args[1]))
+    (strip,) = made.ui["weightlift_strips"]
+    assert error < without
+    assert max(float(cell["tip"].split()[-1][:-1]) for cell in strip["cells"]) == pytest.approx(worst, 0.01)
 
-    assert "the loaders list it" in host.call("SaveCalibration", calibration)[0]
+    assert "Load Calibration lists it" in host.call("SaveCalibration", calibration)[0]
     (name,) = host.extension.LoadCalibration.define_schema().inputs[0].options
     assert torch.equal(
         host.sample(host.fp8(model, format=format, calibration=host.call("LoadCalibration", name)[0])), found

@@ -69,4 +69,4 @@ def test_save_clears_what_a_killed_one_left_in_its_own_folder(models, wan):
     left.parent.mkdir(parents=True)
     left.write_bytes(bytes(1000))
     host.call("SaveCheckpoint", host.stock(wan), "saved", "by size")
-    assert list((models / "output").rglob(".*")) == []
+    assert list((models / "output").glob("*/**/.*")) == []

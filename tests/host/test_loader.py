@@ -218,7 +218,7 @@ def test_the_report_says_when_the_files_could_not_be_mapped(wan, monkeypatch):
 
     name = host.put("diffusion_models", "wan.safetensors", wan)
     monkeypatch.setattr(pages, "map_private", fail)
-    assert "views of the files" in host.call("LoadShardedCheckpoint", name)[3]
+    assert "straight from the files" in host.call("LoadShardedCheckpoint", name)[3]
     monkeypatch.setattr(pages, "map_read_only", fail)
     model, _, _, report = host.call("LoadShardedCheckpoint", name)
     assert "read into RAM, because the files could not be mapped" in report

@@ -108,7 +108,7 @@ def test_weak_lora_on_quantized_weights_keeps_its_full_effect(wan, format, mode,
     patched, _, report, _ = host.call(
         "ApplyLoraStack", quantized, loras=host.rows(*((name, 0.02) for name, _ in names)), mode=mode
     )
-    assert "as sidecars" in report
+    assert "computed at each step" in report
     with torch.inference_mode():
         patched = then(patched)
     assert (host.sample(patched) - expected).abs().max() < 1e-4
@@ -160,7 +160,7 @@ def test_folding_into_quantized_weights_has_no_bias(models, wan, format, how):
         with torch.inference_mode():
             host.comfy.sd.save_checkpoint(str(models / "folded.safetensors"), patched)
         found = {name.split(".", 2)[2]: t for name, t in load_file(models / "folded.safetensors").items()}
-    assert how == "stock's save" or "unbiased" in report
+    assert how == "stock's save" or "merged into quantized weights" in report
     joined = [
         torch.cat([t[name].flatten() for name in base if "ffn" in name])
         for t in (answers.dequantized(found), base, expected)

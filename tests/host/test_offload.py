@@ -206,7 +206,7 @@ def test_vace_blocks_stream_with_their_own_index():
     vace = samples.shapes_of("wan", model_type="vace", vace_layers=2, vace_in_dim=96)
     model = host.stock(samples.random_weights(vace))
     streamed, report = host.call("BlockOffloadLoader", model, 0)
-    assert "0 of 6 blocks resident" in report
+    assert "0 of 6 blocks on the GPU" in report
     assert answers.alike(host.sample(streamed), host.sample(model))
 
 

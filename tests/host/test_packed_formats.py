@@ -120,7 +120,7 @@ def test_size_gb_on_the_node():
     floor, source = host.fp8(loaded(), format="nvfp4").model_size(), host.load("model.safetensors")
     model, report = host.call("Fp8Optimize", source, "nvfp4", size_gb=(floor + 300_000) / 1e9)
     assert floor + 200_000 < model.model_size() <= floor + 300_000
-    assert "raised to 8 bits" in report
+    assert "layers in 8 bits" in report
     plain = host.sample(source)
     assert answers.error(host.sample(model), plain) < answers.error(
         host.sample(host.fp8(source, format="nvfp4")), plain

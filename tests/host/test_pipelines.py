@@ -120,7 +120,7 @@ def test_a_pipelines_vae_gives_diffusers_output(models, name):
     theirs.save_pretrained(folder / "vae")
     (folder / "model_index.json").write_text("{}")
     _, clip, vae, report = host.call("LoadShardedCheckpoint", "pipe")
-    assert clip is None
+    assert not clip
     assert vae is not None, report
     pixels = torch.rand(1, 3, *[1] * (name != "flux"), 32, 32) * 2 - 1
     with torch.inference_mode():
@@ -180,7 +180,7 @@ def test_flux_pipeline_and_full_checkpoint_give_model_clip_and_vae(models, clip_
     (folder / "model_index.json").write_text("{}")
     _, clip, vae, report = host.call("LoadShardedCheckpoint", "flux")
     assert "CLIP: loaded, 9." in report
-    assert host.call("LoadShardedCheckpoint", "flux", exclude_keys="text_encoder")[1] is None
+    assert not host.call("LoadShardedCheckpoint", "flux", exclude_keys="text_encoder")[1]
 
     sd3 = host.stock(diffusers_models.build("sd3").state_dict())
     parts = {
@@ -289,7 +289,7 @@ def test_an_encoder_that_the_host_does_not_know_gives_none_and_says_so(models):
     )
     (folder / "model_index.json").write_text("{}")
     _, clip, _, report = host.call("LoadShardedCheckpoint", "pipe")
-    assert clip is None
+    assert not clip
     assert "CLIP: none. pipe/text_encoder" in report
 
 
@@ -300,7 +300,7 @@ def test_hub_node(tmp_path, monkeypatch):
     (folder / "model_index.json").write_text("{}")
     with serving(tmp_path, monkeypatch) as site:
         model, _, vae, report = host.call("LoadHubCheckpoint", "owner/wan", "transformer")
-        assert (vae, [name for name in site.sent if not name.startswith("transformer/")]) == (None, [])
+        assert (bool(vae), [name for name in site.sent if not name.startswith("transformer/")]) == (False, [])
         assert report.startswith("owner/wan/transformer: Wan, diffusers layout")
         assert answers.error(*diffusers_models.run_both("wan", theirs, host.loaded(model))) < 2e-4
         assert host.call("LoadHubCheckpoint", "owner/wan")[2] is not None

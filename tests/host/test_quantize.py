@@ -28,8 +28,8 @@ def test_formats_as_the_host_reads_them(wan, format, least):
     }
     found = [answers.decibels(weight, weights[f"{name}.weight"]) for name, weight in layers.items()]
     assert min(found) > least
-    reported = float(report.partition("on average (")[2].split()[0])
-    assert reported == pytest.approx(sum(found) / len(found), abs=0.2)
+    reported = float(report.partition("\nerror ")[2].partition("%")[0])
+    assert reported == pytest.approx(100 / 10 ** (sum(found) / len(found) / 20), 0.025)
     exact = weights | {f"{name}.weight": weight for name, weight in layers.items()}
     assert answers.error(host.sample(quantized), host.sample(host.stock(exact))) < 1e-5
     assert torch.equal(host.sample(host.offload(quantized, source="disk")), host.sample(quantized))

@@ -131,5 +131,5 @@ def test_nor_does_a_new_calibration(models, monkeypatch):
     for rows in (300, 600):
         host.call("SaveCalibration", toy.calibration(rows))
         (path,) = (models / "output" / "calibrations").iterdir()
-        assert f"{rows} inputs" in host.call("LoadCalibration", path.name)[1]
+        assert f"{rows} tokens" in host.call("LoadCalibration", path.name)[1]
         shutil.move(path, models / "calibrations")

@@ -112,6 +112,7 @@ def test_from_search_to_a_damaged_shard(server, page, tmp_path):
     )
     set_widgets(page, "KSampler", {"steps": 2, "control_after_generate": "fixed"})
     set_widgets(page, LOAD, {"checkpoint": f"small_wan/{samples.shard_name(1, 3)}"})
+    set_widgets(page, FP8, {"format": "fp8_e4m3fn"})
     set_widgets(page, OFFLOAD, {"resident_blocks": 3})
     rows = {
         "loras.lora_1": "motion.safetensors",
@@ -130,7 +131,7 @@ def test_from_search_to_a_damaged_shard(server, page, tmp_path):
     assert queue(page) == "execution_success"
     first = reports(page)
     for report, part in zip(
-        first, ("3 files", "120/120 layers", "120 layers to fp8_e4m3fn", "3 of 12 blocks resident"), strict=True
+        first, ("3 files", "120/120 layers", "120 layers to fp8_e4m3fn", "3 of 12 blocks on the GPU"), strict=True
     ):
         assert part in report
     assert (
@@ -308,12 +309,13 @@ def check_lacks_only_the_files_in_its_note(server, page, template):
     assert opened_values == saved_values
     (note,) = (node["widgets_values"][0] for node in template["nodes"] if node["type"] == "MarkdownNote")
     graph, absent = prompt(page), []
+    assert {own["inputs"]["format"] for own in graph.values() if "Optimize" in own["class_type"]} <= {"auto"}
     for inputs in (node["inputs"] for node in graph.values()):
         for name, file in inputs.items():
             if not str(file).endswith(".safetensors"):
                 continue
             folders, stand_in = FILE_INPUTS[re.sub(r"_\d+$", "", name)]
-            assert re.search(rf"`models/({folders})/.*{re.escape(file.split('/')[0])}", note), file
+            assert re.search(rf"`models/({folders})/.*{re.escape(file.split('/')[0])}.*\([\d.]+ GB", note), file
             if stand_in:
                 inputs[name] = stand_in
             else:
@@ -325,7 +327,7 @@ def check_lacks_only_the_files_in_its_note(server, page, template):
             server.submit(graph)
         assert sorted(fault.split(" not in ")[0] for fault in str(refusal.value).split("; ")) == sorted(absent)
     elif any(node["class_type"] == "CLIPTextEncode" for node in graph.values()):
-        with pytest.raises(JobError, match="clip input is invalid"):  # the sample model brings no text encoder
+        with pytest.raises(JobError, match="came without a CLIP"):  # the sample model brings no text encoder
             server.run(graph)
     else:
         assert server.run(graph)["status"]["completed"]

@@ -9,11 +9,12 @@ import sys
 import urllib.request
 from functools import partial
 
-import demo
 import numpy
 import pytest
 from environment import ROOT
 from PIL import Image
+
+import demo
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it presses Ctrl+C with a signal")
@@ -27,7 +28,7 @@ def test_the_demo_prints_four_reports_saves_its_sheet_serves_and_leaves_nothing_
             printed = ""
             while "Ctrl+C" not in printed and (line := running.stdout.readline()):
                 printed += line
-            for part in ("3 files", "60/60 layers", "60 layers to fp8_e4m3fn", "2 of 6 blocks resident"):
+            for part in ("3 files", "60/60 layers", "60 layers to fp8_e4m3fn", "2 of 6 blocks on the GPU"):
                 assert part in printed
             url = re.search(r"http://[\d.:]+", printed)[0]
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/history") as reply:

@@ -1,102 +1,28 @@
-"""The rows and the reports as a user works them, in the editor and the rendering that test_browser.py does not use."""
+"""The rows and the reports, in the editor and the rendering that test_browser.py does not use."""
 
 import json
-import os
 import re
-from pathlib import Path
 
-import pytest
-from environment import ROOT, later_editor_dir
+from environment import ROOT
 from playwright.sync_api import expect
 
-from support import browser, served
 from support.browser import command, on_node, prompt, queue, set_widgets
-from support.matrix import cases
-
-LOAD, STACK, FP8, OFFLOAD = (kind for kind, _ in served.four_nodes("wan"))
-SAVE = "WeightliftSaveCheckpoint"
-FILES = [name for name, _ in served.rows("wan")]
-INSIDE = "app.rootGraph.nodes.find((node) => node.subgraph).subgraph"
-
-
-@pytest.fixture(scope="module", params=cases("later", full=["pinned"]))
-def editor(request, tmp_path_factory):
-    if request.param == "pinned":
-        yield request.getfixturevalue("server")
-        return
-    if not later_editor_dir().is_dir():
-        pytest.skip("scripts/dev.py installs the later editor")
-    flags = ["--front-end-root", str(later_editor_dir())]
-    with served.start(tmp_path_factory.mktemp("later"), flags=flags, families=["wan"]) as running:
-        yield running
-
-
-@pytest.fixture(scope="module", params=cases("Nodes 2.0", full=["canvas"]))
-def opened(request, editor):
-    with browser.open_page(editor, {"Comfy.VueNodes.Enabled": request.param != "canvas"}) as page:
-        page.set_default_timeout(20_000)
-        yield page
-    editor.call("/settings", {"Comfy.VueNodes.Enabled": False})
-
-
-@pytest.fixture
-def page(opened, request):
-    """A new tab with a model, a stack and a node that saves."""
-    new_tab(opened)
-    yield opened
-    if folder := os.environ.get("WEIGHTLIFT_SCREENSHOTS"):
-        opened.screenshot(path=Path(folder, f"{request.node.name}.png"))
-
-
-def new_tab(page):
-    command(page, "Comfy.NewBlankWorkflow")
-    page.evaluate(
-        """(kinds) => {
-          const nodes = kinds.map((kind) => app.graph.add(LiteGraph.createNode(kind)));
-          nodes.forEach((node, n) => (node.pos = [400 + 480 * n, 200]));
-          nodes.reduce((from, to) => (from.connect(0, to, 0), to));
-          Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
-        }""",
-        [LOAD, STACK, SAVE],
-    )
-    set_widgets(page, LOAD, {"checkpoint": "wan.safetensors"})
-    commit(page)
-
-
-def commit(page):
-    """What the editor does after a click or a key."""
-    tracker = "const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker"
-    page.evaluate(f"{{ {tracker}; (tracker.captureCanvasState ?? tracker.checkState).call(tracker) }}")
-
-
-def control(page, label):
-    return page.get_by_label(label, exact=True).locator("visible=true")
-
-
-def type_in(page, label, value):
-    control(page, label).fill(str(value))
-    control(page, label).press("Tab")
-
-
-def pick(page, row, file):
-    control(page, f"lora {row}").click()
-    page.locator(".litecontextmenu").get_by_text(file, exact=True).click()
-
-
-def inputs_of(page, kind=STACK):
-    return next(node["inputs"] for node in prompt(page).values() if node["class_type"] == kind)
-
-
-def rows_of(page, *fields):
-    inputs = inputs_of(page)
-    return [tuple(inputs[f"loras.{field}_{n}"] for field in fields) for n in range(1, int(inputs["loras"]) + 1)]
-
-
-def expect_report(page, kind, pattern, graph="app.rootGraph"):
-    report = f"{graph}.findNodesByType(kind)[0].weightliftPanel?.content.textContent ?? ''"
-    page.wait_for_function(f"([kind, pattern]) => new RegExp(pattern).test({report})", arg=[kind, pattern])
-    if pattern != "^$":
-        expect(page.locator(".weightlift-report").filter(has_text=re.compile(pattern))).to_be_visible()
+from support.editor import (
+    FILES,
+    INSIDE,
+    LOAD,
+    OFFLOAD,
+    SAVE,
+    STACK,
+    commit,
+    control,
+    expect_report,
+    inputs_of,
+    new_tab,
+    pick,
+    rows_of,
+    type_in,
+)
 
 
 def test_rows_are_added_moved_switched_and_removed_with_all_their_values(page):
@@ -106,10 +32,10 @@ def test_rows_are_added_moved_switched_and_removed_with_all_their_values(page):
         pick(page, row, file)
     type_in(page, "strength 1", 0.5)
     control(page, "more for row 2").click()
-    for label, value in (("clip_strength 2", 0.25), ("strength 2", 0), ("blocks 2", "0:0"), ("end 2", 0.5)):
+    for label, value in (("CLIP strength 2", 0.25), ("strength 2", 0), ("blocks 2", "0:0"), ("end 2", 0.5)):
         type_in(page, label, value)
     control(page, "fade 2").select_option("out")
-    control(page, "enabled 3").uncheck()
+    control(page, "on 3").uncheck()
     fields = ("lora", "strength", "clip_strength", "blocks", "end", "fade", "enabled")
     rows = [
         (FILES[0], 0.5, 0.5, "", 1, "none", True),
@@ -122,7 +48,7 @@ def test_rows_are_added_moved_switched_and_removed_with_all_their_values(page):
     control(page, "remove row 2").click()
     assert rows_of(page, *fields) == [rows[1], rows[2]]
     command(page, "Comfy.Undo")
-    expect(control(page, "lora 2")).to_have_text("wan_0")
+    expect(control(page, "LoRA 2")).to_have_text("wan_0")
     assert rows_of(page, *fields) == [rows[1], rows[0], rows[2]]
     control(page, "remove row 1").click()
     control(page, "add a row").click()
@@ -185,10 +111,10 @@ def test_in_a_subgraph_values_show_and_reports_follow_failure_and_undo(page):
     expect_report(page, STACK, "16/16 layers", INSIDE)
     stack = f"{INSIDE}.findNodesByType('{STACK}')[0]"
     assert page.evaluate(f"{stack}.isWidgetVisible({stack}.widgets.find((w) => w.name === 'mode'))")
-    page.evaluate(f"{stack}.widgets.find((w) => w.name === 'loras.blocks_1').value = 'nonsense'")
+    page.evaluate(f"{stack}.widgets.find((w) => w.name === 'loras.blocks_1').value = '99:0'")
     commit(page)
     assert queue(page) == "execution_error"
-    expect_report(page, STACK, "is not a block strength", INSIDE)
+    expect_report(page, STACK, "names no block", INSIDE)
     for _ in range(3):  # the editor also undoes a node's growing for its report
         if inputs_of(page)["loras.blocks_1"]:
             command(page, "Comfy.Undo")

@@ -189,11 +189,11 @@ def test_reports_reach_the_history_also_when_cached(server):
     graph = graphs.sampled(*four_nodes("wan"))
     for outputs in (server.run(graph)["outputs"], server.run(graph)["outputs"]):
         reports = [outputs[number]["text"][0] for number in "1234"]
-        assert all("private memory" in report for report in reports)
+        assert all(" of RAM" in report for report in reports)
         assert "3 files" in reports[0]
         assert "16/16 layers   rank 4, kohya" in reports[1]
         assert "40 layers to fp8_e4m3fn" in reports[2]
-        assert "1 of 4 blocks resident" in reports[3]
+        assert "1 of 4 blocks on the GPU" in reports[3]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows does not replace a shard that a loaded model maps")
@@ -255,7 +255,7 @@ def test_a_gguf_is_listed_where_people_keep_it_and_runs_with_the_four_nodes(serv
 
 
 def test_fit_and_compare_through_the_queue(server):
-    graph = graphs.chain(load("wan_bf16"), fp8(format="auto", size_gb=0.0035))
+    graph = graphs.chain(load("wan_bf16"), fp8(format="auto", size_gb=0.0028))
     given = {"reference": ["1", 0], "model": ["2", 0], "positive": ["inputs", 0], "latent_image": ["inputs", 1]}
     graph["inputs"] = {"class_type": "BlankInputs", "inputs": {"model": ["1", 0], "side": 8}}
     graph["compare"] = {"class_type": "WeightliftCompareModels", "inputs": given}

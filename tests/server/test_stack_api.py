@@ -6,8 +6,9 @@ import shutil
 import graphs
 import pytest
 import torch
+from comfy_server import JobError
 
-from support import served
+from support import answers, served
 
 
 def test_the_list_of_loras_is_sent_once(server):
@@ -34,18 +35,72 @@ def test_a_windows_path_loads_and_a_missing_file_in_a_row_that_is_off_does_not_m
 
 
 @pytest.mark.parametrize(
-    ("prefix", "says"),
-    [("diffusion_models/again", "the loaders list it"), ("my_model", "move it to models/diffusion_models")],
+    ("row", "says"),
+    [
+        ({"loras.lora_2": "gone.safetensors"}, "Row 2 needs a file: 'gone.safetensors' is not in models/loras"),
+        ({"loras.lora_2": "../x.safetensors"}, "Row 2 needs a file: .* points outside"),
+        ({"loras.blocks_2": "4-7"}, r"Row 2 .* write \*:0, other:0, 4-7:1"),
+        ({"loras.start_2": 0.5, "loras.end_2": 0.5}, "Row 2 .* a start below its end"),
+        ({"loras.strength_2": 101}, "Row 2 .* beyond 100"),
+        ({"mode": "fast"}, "mode is 'fast'"),
+    ],
 )
-def test_save_says_where_its_file_is_and_writes_it_again_once_it_is_gone(server, prefix, says):
-    graph = graphs.chain(graphs.load("wan"), ("WeightliftSaveCheckpoint", {"filename_prefix": prefix}))
+def test_a_bad_row_is_refused_before_the_job_starts(server, row, says):
+    kind, inputs = graphs.stack(served.rows("wan"))
+    with pytest.raises(JobError, match=says):
+        server.submit(graphs.sampled(graphs.load("wan"), (kind, inputs | row)))
+
+
+@pytest.mark.parametrize(
+    ("node", "says"),
+    [
+        (("VAEDecode", {"vae": ["load", 2], "samples": ["empty", 0]}), "wan.safetensors came without a VAE.* Load VAE"),
+        (("CLIPTextEncode", {"clip": ["load", 1], "text": ""}), "came without a CLIP.* Load CLIP"),
+        (("CLIPTextEncode", {"clip": ["stack", 1], "text": ""}), "Apply LoRA Stack has no clip connected"),
+    ],
+)
+def test_an_empty_output_names_the_loader_to_use(server, node, says):
+    kind, rows = graphs.stack(served.rows("wan"))
+    nodes = {
+        "load": graphs.load("wan.safetensors"),
+        "stack": (kind, rows | {"model": ["load", 0]}),
+        "empty": ("EmptyLatentImage", {"width": 64, "height": 64, "batch_size": 1}),
+        "user": node,
+        "end": ("PreviewAny", {"source": ["user", 0]}),
+    }
+    with pytest.raises(JobError, match=says):
+        server.run({name: {"class_type": own, "inputs": inputs} for name, (own, inputs) in nodes.items()})
+
+
+def offered(server, kind, name):
+    kind, *rest = server.call(f"/object_info/{kind}")[kind]["input"]["required"][name]
+    return rest[0]["options"] if kind == "COMBO" else kind
+
+
+@pytest.mark.parametrize(
+    ("prefix", "split", "entry", "says"),
+    [
+        ("diffusion_models/again", "single file", "again_00001_.safetensors", "and Load Diffusion Model list it"),
+        ("my_model", "single file", "output/my_model_00001_.safetensors", "move it to models/diffusion_models"),
+        ("mine/split", "by block", "output/mine/split_00001_", "Load Diffusion Model needs a single file"),
+        ("diffusion_models/split", "by block", "split_00001_/", "Load Diffusion Model needs a single file"),
+    ],
+)
+def test_a_save_is_listed_as_its_report_says_and_written_again_once_it_is_gone(server, prefix, split, entry, says):
+    def listed():
+        return [own for own in offered(server, graphs.load("wan")[0], "checkpoint") if own.startswith(entry)]
+
+    graph = graphs.chain(graphs.load("wan"), ("WeightliftSaveCheckpoint", {"filename_prefix": prefix, "split": split}))
     report = "".join(output["text"][0] for output in server.run(graph)["outputs"].values())
-    path = server.base / "output" / f"{prefix}_00001_.safetensors"
-    assert f"output/{prefix}_00001_.safetensors" in report
+    (path,) = (server.base / "output").glob(f"{prefix}_*")
+    assert f"output/{prefix}_00001_" in report
     assert says in report
-    listed = server.call("/object_info/UNETLoader")["UNETLoader"]["input"]["required"]["unet_name"][0]
-    assert (path.name in listed) == ("list it" in says)
-    path.unlink()
+    assert (path.name in offered(server, "UNETLoader", "unet_name")) == ("list it" in says)
+    (name,) = listed()
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert listed() == []
     for _ in range(2):
         server.run(graph)
-        assert list(path.parent.glob(f"{prefix.split('/')[-1]}_*")) == [path]
+        assert list((server.base / "output").glob(f"{prefix}_*")) == [path]
+    assert listed() == [name]
+    assert answers.error(*(served.latent(server, graphs.load(own)) for own in (name, "wan"))) < 1e-5

@@ -54,8 +54,8 @@ def _add_sidecars(patcher: Patcher, undo: ExitStack) -> None:
             _hook(layer, name, sidecar, partial(pager.factors, sidecar), undo)
         elif sidecars.constant(patcher, key) or not can_rewrite(layer, name):
             raise WeightliftError(
-                f"Another node has put a {type(layer).__name__} in the place of {key.rpartition('.')[0]}, and that can "
-                "take no sidecar. Set mode to merge in Apply LoRA Stack, or remove that node."
+                f"Another node has put a {type(layer).__name__} in the place of {key.rpartition('.')[0]}, so its LoRAs "
+                "cannot be computed at each step. Set mode to merge in Apply LoRA Stack, or remove that node."
             )
 
 

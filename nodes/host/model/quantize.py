@@ -27,7 +27,7 @@ from .source import DEQUANTIZED, FORMAT, OFFLOAD, note_merged
 from .tree import replace_layers
 
 _MODEL_NODE, _CLIP_NODE = "FP8 Optimize", "Optimize Text Encoder"
-_OF_ROUNDING = ("plain rounding", "the calibration", "in ")
+_OF_ROUNDING = ("the calibration", "in ")
 _CLIP_TOWER = ".text_model."
 
 
@@ -58,6 +58,8 @@ def quantize_model(patcher: Patcher, policy: Policy, storage: str) -> Quantized:
     if policy.codec and wants_fast and not policy.auto and not session.has_fast_matmul(policy.codec, device):
         hardware = f"this device has no {policy.codec.name} hardware"
         made.lines.insert(1, f"fast_matmul: {hardware}, so it gives no speed-up here")
+    if made.errors.snr_db:
+        made.lines.append("to see what that does to a picture, use Compare Models")
     return made
 
 
@@ -129,7 +131,7 @@ def _quantize(
     lines = describe(changes, stored, None if policy.auto else policy.codec, before, patcher.model_size())
     if patcher.attachments.get(DEQUANTIZED):
         lines.append("the files were already quantized and were dequantized to load, so this is their second rounding")
-    return Quantized(patcher, stored.errors, lines + stored.errors.lines())
+    return Quantized(patcher, stored.errors, lines + changes.error_lines(stored.errors))
 
 
 def _install(

@@ -53,7 +53,7 @@ class Offloaded:
 
 def offload(patcher: Patcher, options: Options) -> Offloaded:
     if OFFLOAD in patcher.attachments:
-        raise WeightliftError(f"This model is already offloaded, and two offloaders would fight. Use one {_NODE}.")
+        raise WeightliftError(f"This model is already offloaded, and cannot be offloaded twice. Use one {_NODE}.")
     check_not_offloaded(patcher.model)
     is_left_to_host = by_host.suits(patcher, options)
     clone = independent_clone(patcher, _NODE, dynamic=is_left_to_host and patcher.is_dynamic())
