@@ -16,7 +16,7 @@ from ..lora.adapters import DoRA
 from ..lora.scales import STOCK
 from ..lora.summary import MERGED
 from ..lora.triggers import TRIGGER_PHRASE
-from .layers import JOINED, SHRUNK, SMALL, WHOLE, Layer
+from .layers import JOINED, SHRUNK, SMALL, TABLE, WHOLE, Layer
 from .names import LORA_LAYOUTS, LoraLayout
 
 # What ComfyUI reads from a header, which of Wan 2.2's experts it is for, and the terms. Nothing about its scale.
@@ -56,7 +56,8 @@ def write_lora(
     settings = {f"diffusion_model.{name}": t for name, t in about.settings.items() if layout != "diffusers"}
     specs = {name: spec for layer in layers for name, spec in layer.specs.items()}
     specs |= {name: Spec.of(tensor) for name, tensor in settings.items()}
-    meter, losses, total = Meter(progress, len(layers)), dict[str, tuple[float, float]](), 0.0
+    meter = Meter(progress, sum(spec.nbytes for layer in layers for spec in layer.specs.values()))
+    losses, total = dict[str, tuple[float, float]](), 0.0
     with opened(destination, specs, about.metadata(), World(None, alone=True)) as output:
         for layer in layers:
             made = layer.make()
@@ -65,19 +66,18 @@ def write_lora(
             total += made.total
             if layer.kind == SHRUNK:
                 losses[layer.stem] = made.lost, made.total
-            meter.advance(1)
+            meter.advance(sum(spec.nbytes for spec in layer.specs.values()))
         for name, tensor in settings.items():
             output.write(name, tensor)
     stems = len({layer.stem for layer in layers})
-    lines = [f"wrote {destination.path.name}: {text.size(output.size)}, {text.count(stems, 'layer')}{_ranks(specs)}"]
+    lines = [f"wrote {destination.path.name}: {text.size(output.size)}, {text.count(stems, 'layer')}"]
+    ranks = {spec.rows for name, spec in specs.items() if name.endswith((".lora_A.weight", ".lora_down.weight"))}
+    lines[0] += f", rank {' to '.join(map(str, sorted({min(ranks), max(ranks)})))}" if ranks else ""
     lines += [_loss(losses, total), *_forms(layers, layout)]
+    if layout == "diffusers" and len(ranks) > 1:
+        lines.append("load it with diffusers 0.40 or later: earlier ones give layers of another rank a wrong strength")
     lines += ["its attention settings are left out: only ComfyUI has them"] if about.settings and not settings else []
     return lines + ([f"trigger words: {', '.join(about.trigger_words)}"] if about.trigger_words else [])
-
-
-def _ranks(specs: Mapping[str, Spec]) -> str:
-    ranks = {spec.rows for name, spec in specs.items() if name.endswith((".lora_A.weight", ".lora_down.weight"))}
-    return f", rank {' to '.join(map(str, sorted({min(ranks), max(ranks)})))}" if ranks else ""
 
 
 def _loss(losses: Mapping[str, tuple[float, float]], total: float) -> str:
@@ -94,13 +94,15 @@ def _loss(losses: Mapping[str, tuple[float, float]], total: float) -> str:
 
 
 def _forms(layers: Sequence[Layer], layout: LoraLayout) -> list[str]:
-    kinds = Counter(layer.kind for layer in layers if layer.kind not in (JOINED, SHRUNK, SMALL, WHOLE))
+    kinds = Counter(layer.kind for layer in layers if layer.kind not in (JOINED, SHRUNK, SMALL, TABLE, WHOLE))
     lines = [f"{text.count(number, 'layer')} kept as {kind}" for kind, number in kinds.items()]
     if DoRA.kind in kinds and layout != "diffusers":
-        lines.append(f"{STOCK} applies a DoRA by row a little otherwise than it was trained, as it did the original")
+        lines.append(f"{STOCK} and Apply LoRA Stack differ on some DoRAs: load it as you loaded the original")
+    if tables := [layer.stem for layer in layers if layer.kind == TABLE]:
+        lines.append(f"load it with Apply LoRA Stack: {STOCK} may leave out {text.some(tables, 1)}")
     if whole := [layer for layer in layers if layer.kind == WHOLE]:
         size = text.size(sum(spec.nbytes for layer in whole for spec in layer.specs.values()))
         lines.append(
-            f"{text.count(len(whole), 'layer')} are exact only at full size ({size}): set max_rank for a small file"
+            f"{text.count(len(whole), 'layer')} exact only at full size ({size}): set max_rank for a small file"
         )
     return lines

@@ -86,7 +86,8 @@ def _added(stored: Adapter, strength: float, shape: tuple[int, ...]) -> Tensors 
     if isinstance(adapter, LoKr):
         tensors = {"lokr_w1": first.delta(0, first.shape[0]) * scale}
         if not isinstance(second, LowRank):
-            return tensors | {"lokr_w2": second.delta(0, second.shape[0]).view(second.shape)}
+            whole = second.delta(0, second.shape[0])  # ComfyUI would scramble one of 3 or 5 dimensions
+            return tensors | {"lokr_w2": whole.view(second.shape) if len(second.shape) == 4 else whole}
         up, down = exact_factors(second)
         return tensors | {"lokr_w2_a": up, "lokr_w2_b": down, "alpha": torch.tensor(float(len(down)))}
     if not (isinstance(first, LowRank) and isinstance(second, LowRank)):

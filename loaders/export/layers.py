@@ -16,8 +16,9 @@ from .factors import Approximation, approximated, balanced, of_full_rank, square
 from .kept import DOWN, MAGNITUDE, UP, Tensors, as_it_is, is_row_dora, row_dora, shaped
 from .names import IN_COMFY, LoraLayout, Names
 
-JOINED, SHRUNK, WHOLE, SMALL = "joined", "shrunk", "whole", "small"
-"""A layer's form, unless it is an adapter's kind: exact factors, fewer ranks, a whole matrix, or a small tensor."""
+JOINED, SHRUNK, WHOLE, SMALL, TABLE = "joined", "shrunk", "whole", "small", "table"
+"""A layer's form, unless it is an adapter's kind: exact factors, fewer ranks, a whole matrix, a small tensor, or a
+block's own table, such as Wan's modulation."""
 
 _EMBEDDING = re.compile(r"(?:embed_tokens|(?:token|position)_embedding|shared|\.embed)\.weight$")
 _ENDINGS = {
@@ -107,7 +108,8 @@ def _forms(
     elif is_matrix:
         yield _matrix(change, layout, max_rank)
     else:
-        yield _difference(change, SMALL, "diff_b" if is_bias else "diff", max_rank)
+        kind = SMALL if name.endswith(("weight", "bias", ".scale")) else TABLE
+        yield _difference(change, kind, "diff_b" if is_bias else "diff", max_rank)
 
 
 def _matrix(change: Change, layout: LoraLayout, max_rank: int) -> _Form:
@@ -152,7 +154,7 @@ def _factors(change: Change, kind: str, rank: int, find: Callable[[], Approximat
 
 def _difference(change: Change, kind: str, ending: str, max_rank: int) -> _Form:
     """A small tensor is in fp32. A whole weight's change is in bf16, which has the range, unless all is in fp32."""
-    is_fp32 = kind == SMALL or (_is_fp32(change) and change.source.spec.dtype == torch.float32)
+    is_fp32 = kind != WHOLE or (_is_fp32(change) and change.source.spec.dtype == torch.float32)
 
     def make() -> Made:
         difference = change.difference()
@@ -189,6 +191,8 @@ def _named(stem: str, form: _Form, layout: LoraLayout) -> Layer:
     if layout == "diffusers":  # it widens an input layer by the factors' shape
         specs.pop("reshape_weight", None)
     names = {ending: f"{stem}.{_ENDINGS[layout].get(ending, ending)}" for ending in specs}
+    if layout == "diffusers" and MAGNITUDE in names and stem.startswith("text_encoder"):  # transformers loads those
+        names[MAGNITUDE] += ".weight"
 
     def make() -> Made:
         made = form.make()

@@ -49,6 +49,8 @@ class Coverage:
     notes: list[str]
     patches: dict[str, list[tuple[WeightPatch, float]]]
     changes_text: bool
+    has_text_part: bool
+    """Applied or not, unless its strength for the CLIP is 0."""
     clip_strength: float | None = None
     """Where there is a CLIP to take it."""
 
@@ -86,6 +88,10 @@ class Stack:
         """Those of the LoRAs that are on; a later one's win."""
         return {name: value for entry in self.coverage if entry.strength for name, value in entry.file.settings.items()}
 
+    @property
+    def active(self) -> list[Coverage]:
+        return [own for own in self.coverage if own.patches or own.changes_text]
+
     def lines(self) -> list[str]:
         width = max((len(e.file.label) for e in self.coverage if len(e.file.label) <= _WIDEST_COLUMN), default=0)
         return [line for entry in self.coverage for line in entry.lines(width)]
@@ -100,12 +106,12 @@ class Stack:
         ]
 
     def trigger_words(self) -> list[str]:
-        return list(dict.fromkeys(word for entry in self.coverage for word in trigger_words(entry.file.metadata)))
+        return list(dict.fromkeys(word for entry in self.active for word in trigger_words(entry.file.metadata)))
 
     def header(self) -> dict[str, str]:
         """Its LoRAs' headers as one. Later ones win, and come first for a reader that searches."""
         entries: dict[str, str] = {}
-        for own in reversed(self.coverage):
+        for own in reversed(self.active):
             entries |= {key: value for key, value in own.file.metadata.items() if key not in entries}
         return entries
 
@@ -209,7 +215,10 @@ def _coverage(file: LoraFile, lora: Lora, ours: Matched, theirs: Matched, model:
         notes.append("off: its strength is zero")
     unmatched = [module.stem for module in (*ours.unmatched, *theirs.unmatched, *(module for module, _ in mismatches))]
     matched = len(ours.matched) + len(theirs.matched)
-    return Coverage(file, lora.strength, lora.blocks, matched, unmatched, notes, ours.patches, bool(theirs.patches))
+    has_text = bool(theirs.patches or (theirs.unmatched and lora.clip_strength != 0))
+    return Coverage(
+        file, lora.strength, lora.blocks, matched, unmatched, notes, ours.patches, bool(theirs.patches), has_text
+    )
 
 
 def _are(number: int, noun: str) -> str:

@@ -39,7 +39,8 @@ REQUIRED = {
     "comfy.sampler_helpers": "estimate_memory",
     "comfy.sd": "CLIP.encode_from_tokens_scheduled CLIP.tokenize CLIPType VAE detect_te_model "
     "load_state_dict_guess_config load_text_encoder_state_dicts",
-    "comfy.utils": "ProgressBar.update_absolute get_attr load_safetensors set_attr set_attr_param unet_to_diffusers",
+    "comfy.utils": "ProgressBar.update_absolute get_attr load_safetensors set_attr set_attr_param "
+    "swap_scale_shift unet_to_diffusers",
     "comfy.weight_adapter": "LoRAAdapter WeightAdapterBase",
 }
 OPTIONAL = {

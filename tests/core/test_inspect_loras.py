@@ -1,6 +1,7 @@
 """`weightlift inspect` on a LoRA, and on a folder of them."""
 
 import json
+import os
 
 import peft
 import pytest
@@ -22,6 +23,7 @@ def wan_lora(path, blocks=(0, 1, 2, 7), width=5120, rank=16, **metadata):
 
 
 def inspected(capsys, source):
+    capsys.readouterr()  # LyCORIS logs there
     assert main(["inspect", str(source), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
 
@@ -71,6 +73,17 @@ def test_a_folder_gives_a_line_for_each_file_and_goes_on_past_a_bad_one(tmp_path
     lines = capsys.readouterr().out.splitlines()
     assert all(line.startswith(start) for line, start in zip(lines, starts, strict=True))
     assert ["error" in own for own in inspected(capsys, tmp_path)] == [True, False, False, False, True, False]
+
+
+def test_a_failed_download_a_stray_config_and_a_link_upwards_leave_it_a_folder_of_loras(tmp_path):
+    wan_lora(tmp_path / "sub" / "a.safetensors", width=8)
+    (tmp_path / "z.safetensors").write_text("<html></html>")
+    (tmp_path / "config.json").write_text("{}")
+    if os.name == "posix":
+        (tmp_path / "sub" / "up").symlink_to("..")
+    first, second = (own.line() for own in loras_in(tmp_path))
+    assert first.startswith("sub/a.safetensors: LoRA for")
+    assert second.startswith("z.safetensors is an HTML page")
 
 
 _JSON = st.recursive(st.none() | st.integers(-2, 2**70) | st.text(max_size=2), lambda own: st.lists(own, max_size=3))

@@ -145,6 +145,17 @@ def test_doras_and_biases_go_into_fused_weights_and_back_to_diffusers(tmp_path, 
         answers.assert_close(found.state_dict(), expected.state_dict(), 1e-5)
 
 
+def test_a_lora_that_is_off_leaves_nothing_in_the_header(tmp_path):
+    on = files.save(tmp_path / "on.safetensors", toy.lora(1), {"trigger_words": "on"})
+    off = files.save(
+        tmp_path / "off.safetensors", toy.lora(2), {"trigger_words": "off", "reference_downscale_factor": "2"}
+    )
+    merged(tmp_path, toy.weights(), [on, (off, 0.0)])
+    with safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert file.metadata()["modelspec.trigger_phrase"] == "on"
+        assert "reference_downscale_factor" not in file.metadata()
+
+
 def test_a_control_lora_still_widens_the_input(tmp_path):
     before = pipeline_of("flux")
     pair = {"img_in.lora_A.weight": noise(4, 128), "img_in.lora_B.weight": noise(128, 4)}
@@ -195,4 +206,10 @@ def test_an_sdxl_checkpoint_with_open_clips_names_gives_a_lora_for_its_pipeline(
         f"text_encoders.clip_g.transformer.text_model.{layer}.lora_A.weight" in merged(tmp_path, checkpoint, [lora])[0]
     )
     merged(tmp_path, checkpoint, [lora], layout="diffusers")
+    answers.assert_close(merged_by_diffusers("sdxl", before, tmp_path / "out.safetensors").state_dict(), expected)
+
+    for stem, (name, width) in stems.items():
+        lengths = lora[f"{stem}.dora_scale"] = 1 + noise(width, 1).abs()
+        expected[f"{name}.weight"] *= lengths / expected[f"{name}.weight"].norm(dim=1, keepdim=True)
+    assert "3 layers kept as DoRA" in merged(tmp_path, checkpoint, [lora], layout="diffusers")[1]
     answers.assert_close(merged_by_diffusers("sdxl", before, tmp_path / "out.safetensors").state_dict(), expected)

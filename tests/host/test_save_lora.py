@@ -151,13 +151,34 @@ def test_other_adapters_are_kept_alone_and_stay_exact_in_a_mix(model, kind, load
     assert lost == pytest.approx(100 * effect_error(by_stock(model, found), mixed, model), abs=0.1)
 
 
+def test_a_lokr_on_a_3d_convolution_is_kept_so_that_stock_reads_it(model, by_stock):
+    parts = {"lokr_w1": noise(4, 4), "lokr_w2": noise(64, 4, 1, 2, 2)}
+    stacked = host.stack(model, (lora(scaled(parts, "diffusion_model.patch_embedding")), 0.7))
+    name = saved(stacked)[0]
+    assert (
+        max(effect_error(own, stacked, model) for own in (by_stock(model, name), host.stack(model, (name, 1.0)))) < 1e-4
+    )
+
+
+def test_a_layer_whose_halves_stock_swaps_keeps_its_rank(models, by_stock):
+    theirs = nn.ModuleDict({"transformer": diffusers_models.build("flux")})
+    todays_models.save(theirs, models / "diffusers" / "flux", "500MB")
+    base, (rows, columns) = host.load("flux"), theirs["transformer"].norm_out.linear.weight.shape
+    pair = scaled({"lora_A.weight": noise(4, columns), "lora_B.weight": noise(rows, 4)}, "transformer.norm_out.linear")
+    patched = host.stock_lora(base, lora(pair), 0.7)
+    name, report = saved(patched)
+    assert "1 layer, rank 4" in report
+    assert effect_error(by_stock(base, name), patched, base) < 1e-4
+
+
 def test_tables_norms_and_whole_tensors_come_along_but_not_to_diffusers(model, by_stock):
     tensors = scaled({"diff_m": noise(1, 6, 256)}, "diffusion_model.blocks.1")
     tensors |= scaled({"diff": noise(256)}, "diffusion_model.blocks.0.self_attn.norm_q")
     tensors |= scaled({"weight": noise(64, 256), "bias": noise(64)}, "diffusion_model.head.head")
     stacked = host.stack(model, (lora(tensors | FIRST), 0.5))
     for layout in ("comfy", "kohya"):
-        name = saved(stacked, layout=layout)[0]
+        name, report = saved(stacked, layout=layout)
+        assert "may leave out diffusion_model.blocks.1.modulation" in report
         assert effect_error(host.stack(model, (name, 1.0), on_unmatched="error"), stacked, model) < 1e-5
         assert effect_error(host.stack(by_stock(model, name), (lora(scaled(_FACTORS)), 1e-9)), stacked, model) < 1e-5
     with answers.refused("Save LoRA", "is changed", "diffusers", "layout comfy"):
@@ -175,8 +196,12 @@ def test_a_text_encoders_part_and_what_the_header_says(model, layout, by_stock):
     both = lora(FIRST | scaled(pair, f"text_encoders.qwen3_06b.transformer.model.{layer}"), header)
     early = host.stock_lora(model, lora(SECOND, {"modelspec.trigger_phrase": "ohwx"}), 1.0)
     stacked, changed, *_ = host.call("ApplyLoraStack", early, clip, host.rows((both, 1.0, 0.5)))
-    assert "connect the clip" in saved(stacked)[1]
-    name = saved(stacked, clip=changed, layout=layout)[0]
+    for own, given in ((stacked, None), (stacked, clip), (host.stack(model, (both, 1.0)), None)):
+        assert f"text-encoder part of {both} is left out" in saved(own, clip=given)[1]
+    assert "any text-encoder part of another loader's" in saved(by_stock(model, both, clip)[0])[1]
+    # Stock's loader replaces the header that the model has.
+    name, report = saved(host.stock_lora(stacked, lora(FIRST, {"format": "pt"}), 1e-12), clip=changed, layout=layout)
+    assert "left out" not in report
     found, found_clip = by_stock(model, name, clip)
     expected = encoders.encoded(changed)
     assert answers.error(encoders.encoded(found_clip), expected) < 0.1 * answers.error(encoders.encoded(clip), expected)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import comfy.utils
 import torch
 
 from ....loaders.common import WeightliftError, text
@@ -18,11 +19,13 @@ from .. import session
 from ..contract import Patcher
 from ..model import layers
 from ..model.save import check_savable
-from ..model.source import CHANGED_CLIP, LORA_HEADER, LORA_SETTINGS, LORAS, MERGED_BY, TRIGGER_WORDS
+from ..model.source import LORA_SETTINGS, LORAS, MERGED_BY, TEXT_PARTS, TRIGGER_WORDS, headers_of
+from .merge import is_plain_stack
 from .sidecars import patches_of
 from .stock import from_host
 
 _NODE = "Save LoRA"
+_WITH_CLIP = "to save it, connect the clip that comes out of the LoRAs' nodes"
 _ROTATION = ("OFT", "oft_blocks rescale alpha dora_scale")
 # For each of stock's adapters, its kind, and how a file's names end for what it holds.
 _STOCKS = {
@@ -36,17 +39,22 @@ _STOCKS = {
 
 def save_lora(model: Patcher, clip: Any, max_rank: int, layout: LoraLayout, destination: Destination) -> list[str]:
     found = _layers(model, layers.PREFIX, Names, layout, max_rank)
-    found += [] if clip is None else _layers(clip.patcher, "", EncoderNames, layout, max_rank)
+    of_clip = [] if clip is None else _layers(clip.patcher, "", EncoderNames, layout, max_rank)
+    found += of_clip
     if not found:
         raise WeightliftError(f"{_NODE}: this model has no LoRA on it. Connect it after Apply LoRA Stack or Load LoRA.")
-    attached = [patcher.attachments for patcher in (model, *([] if clip is None else [clip.patcher]))]
-    header = {key: value for own in reversed(attached) for key, value in (own.get(LORA_HEADER) or {}).items()}
+    patchers = [model, *([] if clip is None else [clip.patcher])]
+    attached = [patcher.attachments for patcher in patchers]
+    header = {key: value for own in reversed(patchers) for key, value in headers_of(own).items()}
     words = dict.fromkeys([*(word for own in attached for word in own.get(TRIGGER_WORDS, ())), *trigger_words(header)])
     rows = None if session.keeps_metadata_out() else attached[0].get(LORAS, ())
     about = About(header, list(words), rows, attached[0].get(LORA_SETTINGS, {}))
     lines = write_lora(found, about, layout, destination, session.progress_bar())
-    if clip is None and CHANGED_CLIP in model.attachments:
-        lines.append("the LoRAs also change the text encoder: connect the clip, to save that part too")
+    saved = {row["file"] for row in attached[-1].get(LORAS, ())} if of_clip else set()
+    if left := [name for name in dict.fromkeys(attached[0].get(TEXT_PARTS, ())) if name not in saved]:
+        lines.append(f"the text-encoder part of {text.some(left)} is left out: {_WITH_CLIP}")
+    elif not of_clip and not all(is_plain_stack(patch) for own in model.patches.values() for patch in own):
+        lines.append(f"any text-encoder part of another loader's LoRAs is left out: {_WITH_CLIP}")
     return lines
 
 
@@ -86,6 +94,10 @@ def _opened(
 ) -> tuple[WeightPatch | OpaquePatch, float]:
     """One of stock's that is added, as our own kind; or any other, with the tensors that stock reads it from."""
     strength, value, model_strength, offset, function = patch
+    if function is comfy.utils.swap_scale_shift and not offset:  # for diffusers' name of a last modulation layer
+        ((own, _),), half = from_host("", [(*patch[:4], None)], shape), shape[0] // 2
+        if isinstance(own, WeightPatch):
+            return replace(own, spans=((0, half, half), (half, 0, half))), strength
     if model_strength != 1 or function or (offset and offset[0]) or opaque.shape != shape:
         return opaque, 1.0
     first, rows = offset[1:] if offset else (0, (shape or (1,))[0])

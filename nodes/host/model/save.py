@@ -99,7 +99,7 @@ def check_savable(patcher: Patcher, prefix: str) -> None:
     if foreign := [name for name in patcher.injections if name != OUR_INJECTION]:
         raise WeightliftError(
             f"This model has {foreign[0]}, which is no part of its weights and would be lost. "
-            "Remove the node that added it."
+            "Move the node that added it to after this one, or remove it."
         )
     for key, _, _, tensor in layers.owned(patcher.model.get_submodule(prefix.removesuffix("."))):
         check_ordinary(key, tensor)

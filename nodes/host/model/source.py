@@ -22,6 +22,8 @@ OFFLOAD = "weightlift_offload"
 """An attachment: the settings of Block Offload Loader."""
 TRIGGER_WORDS, LORA_SETTINGS = "weightlift_trigger_words", "weightlift_lora_settings"
 """Attachments: those of all the stacks so far."""
+HEADERS, TEXT_PARTS = "weightlift_headers", "weightlift_text_parts"
+"""Attachments: the headers so far as one, which stock's loader leaves alone; and the LoRAs with a text-encoder part."""
 MERGED_BY = "weightlift_merged_by"
 """An attachment: the first node that has merged LoRAs into the weights, and the names of those that a stack gave."""
 LORA_HEADER = "lora_metadata"  # stock's attachment, which Get IC-LoRA Parameters reads
@@ -39,13 +41,20 @@ def note_loras(clone: Patcher, stack: Stack, is_clip: bool) -> None:
     # Stock keeps the last LoRA's header alone. In a stack, no node can read an earlier one's in between.
     if header := stack.header():
         clone.set_attachments(LORA_HEADER, header | (attached.get(LORA_HEADER) or {}) | header)
+    clone.set_attachments(HEADERS, headers_of(clone))
     earlier = (*attached.get(TRIGGER_WORDS, ()), *stock_words)
     clone.set_attachments(TRIGGER_WORDS, (*earlier, *stack.trigger_words()))
     if not is_clip:
         clone.set_attachments(LORA_SETTINGS, attached.get(LORA_SETTINGS, {}) | stack.settings)
         clone.set_attachments(LORA_DIGESTS, attached.get(LORA_DIGESTS, {}) | stack.digests())
+        with_text = (own.file.name for own in stack.active if own.has_text_part)
+        clone.set_attachments(TEXT_PARTS, (*attached.get(TEXT_PARTS, ()), *with_text))
         if stack.text:
             clone.set_attachments(CHANGED_CLIP, True)
+
+
+def headers_of(patcher: Patcher) -> dict[str, str]:
+    return {**patcher.attachments.get(HEADERS, {}), **(patcher.attachments.get(LORA_HEADER) or {})}
 
 
 def note_merged(patcher: Patcher, node: str) -> None:
