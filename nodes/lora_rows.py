@@ -79,12 +79,15 @@ def _flat(loras: Any, undeclared: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_rows(loras: Any, undeclared: Mapping[str, Any], has_clip: bool) -> None:
-    """What can be refused as a job is queued, before any model loads. A linked input has no value yet."""
+    """What can be refused as a job is queued, before any model loads.
+
+    A linked input has no value yet, and looks like one that is left out. Such a row may be off, so it waits.
+    """
     values = _flat(loras, undeclared)
     if values["loras"] is None:
         return
     for n in range(1, MOST_ROWS + 1):
-        if None in (values.get(f"lora_{n}"), values.get(f"strength_{n}")):
+        if any(values.get(f"{field}_{n}") is None for field in ("lora", "strength", "enabled")):
             values |= {f"lora_{n}": OFF, f"strength_{n}": 0}
     for row in read_rows(values, {}):
         if max(abs(row.strength), abs(row.clip_strength)) > _STRONGEST:

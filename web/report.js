@@ -21,7 +21,7 @@ function drawStrip({ label, cells }) {
     cell.title = tip;
   }
   for (const [kind, colour] of Object.entries(TIERS)) {
-    if (cells.some((cell) => cell.kind === kind)) caption.append(element("span", `color:${colour}`, `  ■ ${kind}`));
+    if (cells.some((cell) => cell.kind === kind)) caption.append(element("span", `color:${colour}`, `  ■ ${kind === "device" ? "GPU" : kind}`));
   }
   return strip;
 }

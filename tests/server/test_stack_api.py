@@ -48,7 +48,14 @@ def test_a_windows_path_loads_and_a_missing_file_in_a_row_that_is_off_does_not_m
 def test_a_bad_row_is_refused_before_the_job_starts(server, row, says):
     kind, inputs = graphs.stack(served.rows("wan"))
     with pytest.raises(JobError, match=says):
-        server.submit(graphs.sampled(graphs.load("wan"), (kind, inputs | row)))
+        server.submit(graphs.sampled(graphs.load("wan"), (kind, inputs | {"loras.enabled_2": True} | row)))
+
+
+def test_a_row_that_a_link_turns_off_may_lack_its_file(server):
+    kind, inputs = graphs.stack([("wan_0.safetensors", 1.0), ("gone.safetensors", 1.0)])
+    graph = graphs.sampled(graphs.load("wan"), (kind, inputs | {"loras.enabled_2": ["switch", 0]}))
+    graph["switch"] = {"class_type": "PrimitiveBoolean", "inputs": {"value": False}}
+    assert "gone.safetensors: off" in server.run(graph)["outputs"]["2"]["text"][0]
 
 
 @pytest.mark.parametrize(
