@@ -39,9 +39,18 @@ export function keepUpToDate(update) {
 }
 
 export function fitHeight(node, shrink = false) {
-  const needed = node.computeSize()[1];
-  if (needed > node.size[1] || (shrink && needed < node.size[1])) node.setSize([node.size[0], needed]);
+  const [needed, before] = [node.computeSize()[1], ownHeight(node)];
+  if (needed > node.size[1] || (shrink && needed < node.size[1])) {
+    node.setSize([node.size[0], needed]);
+    node.weightliftFitted = { from: Math.min(before, needed), to: needed };
+  }
   node.setDirtyCanvas(true, true);
+}
+
+// Without what it grew by itself, as for a report. That is no edit, so it is neither saved nor undone.
+export function ownHeight(node) {
+  const { from, to } = node.weightliftFitted ?? {};
+  return node.size[1] === to ? from : node.size[1];
 }
 
 // After an undo or a change of tab, Nodes 2.0 goes on showing the element of the earlier node with the same id.

@@ -51,7 +51,16 @@ function unlink(node, field, row, moves) {
   const origin = graph.getNodeById(link.origin_id);
   node.disconnectInput(slotOf(row), true);
   if (origin) return (own) => origin.connect(slot, node, slotOf(own), reroute);
-  return (own) => graph.inputNode.slots[slot].connect(node.inputs[slotOf(own)], node, reroute); // a subgraph's input
+  return (own) => {
+    offerInput(node, field, own); // a subgraph's input is as visible as the widget is when they are linked
+    graph.inputNode.slots[slot].connect(node.inputs[slotOf(own)], node, reroute);
+  };
+}
+
+// Shows a row's own input on the node, for a link.
+export function offerInput(node, field, row) {
+  node.weightliftRows.offered.add(nameOf(field, row));
+  node.weightliftFold();
 }
 
 // As the editor sets a widget, so that it takes back its marks, such as for a missing file.
@@ -63,8 +72,11 @@ function change(node, widget, value) {
 
 export function setField(node, field, row, value) {
   const widget = widgetOf(node, nameOf(field, row));
+  const { round } = widget.options;
   change(node, widget, value);
+  widget.options.round = 0; // what is typed runs, with all its decimals
   widget.callback?.(value);
+  widget.options.round = round;
 }
 
 // The CLIP strength follows the model's in the rows where they were equal when it was last set or loaded.

@@ -3,7 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { STACK, element, fitHeight, isLinked, keepUpToDate, ourNodes, replaceStale, widgetOf } from "./common.js";
 import { button, choice, labelled, line, LINE, numberField, textField } from "./controls.js";
-import { DEFAULTS, MOST_ROWS, OFF, TITLES, countOf, nameOf, readRows, reorder, setField } from "./rows.js";
+import { DEFAULTS, MOST_ROWS, OFF, TITLES, countOf, nameOf, offerInput, readRows, reorder, setField } from "./rows.js";
 import { forgetFailure, reportsHere } from "./runs.js";
 
 const MARGIN = 22;
@@ -32,7 +32,7 @@ function remarkOn(row, wired) {
   if (!wired("blocks") && ONLY_ONES.test(row.blocks)) {
     return `Other blocks keep 1. For only these, write *:0, other:0, ${row.blocks.trim()}`;
   }
-  const isApart = { clip_strength: row.clip_strength !== row.strength && !wired("strength") };
+  const isApart = { clip_strength: wired("strength") || row.clip_strength !== row.strength };
   const fields = ["clip_strength", "blocks", "start", "end", "fade"];
   const shown = fields.filter((field) => wired(field) || (isApart[field] ?? row[field] !== DEFAULTS[field]));
   return shown.map((field) => `${TITLES[field]} ${wired(field) ? "wired" : row[field]}`).join(", ");
@@ -72,11 +72,7 @@ function makeRow(node, number) {
   };
   const swap = (other) => rearrange((numbers) => numbers.with(number - 1, other).with(other - 1, number));
   const toggle = () => (table.opened.delete(number) || table.opened.add(number), update(node));
-  const offerInput = (field) => {
-    node.weightliftRows.offered.add(nameOf(field, number));
-    node.weightliftFold();
-    wire.value = "";
-  };
+  const offer = (field) => (offerInput(node, field, number), (wire.value = ""));
   const fields = {
     enabled: Object.assign(element("input", "flex:none;width:16px;margin:0"), { type: "checkbox" }),
     lora: button("", title("lora"), (event) => pickFile(node, number, event, setOnce("lora"))),
@@ -89,8 +85,9 @@ function makeRow(node, number) {
   };
   fields.enabled.ariaLabel = fields.enabled.title = title("enabled");
   fields.enabled.onchange = () => setOnce("enabled")(fields.enabled.checked);
+  fields.enabled.onclick = (event) => event.detail && fields.enabled.blur(); // the editor takes no Undo from an input
   fields.lora.style.cssText += "flex:1;overflow:hidden;text-align:left;word-break:break-all;line-height:10px";
-  const wire = choice(`add an input for row ${number}`, { "": "add an input…", ...TITLES }, offerInput);
+  const wire = choice(`add an input for row ${number}`, { "": "add an input…", ...TITLES }, offer);
   const [up, down] = [-1, 1].map((by) => {
     return button(by < 0 ? "↑" : "↓", `move row ${number} ${by < 0 ? "up" : "down"}`, swap(number + by));
   });
@@ -107,14 +104,15 @@ function makeRow(node, number) {
   lines.remark.style.cssText += "overflow:hidden;line-height:12px";
   const box = element("div", "border-radius:4px");
   box.append(...Object.values(lines));
-  return { box, lines, fields, up, down };
+  return { box, lines, fields, up, down, cross };
 }
 
 // Gives how many lines the row has.
 function updateRow(node, rows, number, failedRow) {
-  const [row, { box, lines, fields, up, down }] = [rows[number - 1], node.weightliftTable.rows[number - 1]];
+  const [row, { box, lines, fields, up, down, cross }] = [rows[number - 1], node.weightliftTable.rows[number - 1]];
   const wired = (field) => isLinked(node, nameOf(field, number));
   for (const [field, control] of Object.entries(fields)) {
+    if (wired(field) && !control.disabled) getSelection().removeAllRanges(); // or Copy would go to the dead field
     control.disabled = wired(field);
     if (field === "enabled") Object.assign(control, { checked: row.enabled, indeterminate: control.disabled });
     else if (field !== "lora") control.show(control.disabled ? "wired" : row[field]);
@@ -126,8 +124,8 @@ function updateRow(node, rows, number, failedRow) {
   if (fields.lora.textContent !== name) fields.lora.textContent = name;
   fields.lora.title = row.lora;
   fields.lora.style.fontSize = name.length > 0.8 * room ? "10px" : "";
-  [up.disabled, down.disabled] = [number === 1, number === rows.length];
-  for (const own of [up, down]) own.style.opacity = own.disabled ? 0.35 : 1;
+  [up.disabled, down.disabled, cross.disabled] = [number === 1, number === rows.length, isLinked(node, "loras")];
+  for (const own of [up, down, cross]) own.style.opacity = own.disabled ? 0.35 : 1;
 
   const isOpen = node.weightliftTable.opened.has(number);
   const fault = faultOf(row, widgetOf(node, nameOf("lora", number)).options.values, wired);
@@ -152,7 +150,10 @@ function update(node) {
   const report = reportsHere().get(table.id);
   const failedRow = report?.failed && !report.faded ? Number(report.text.match(/^Row (\d+) /)?.[1]) : 0;
   const lines = rows.reduce((sum, _, index) => sum + updateRow(node, rows, index + 1, failedRow), 1);
-  table.adding.firstChild.disabled = rows.length >= MOST_ROWS || isLinked(node, "loras");
+  const [add, isCounted] = [table.adding.firstChild, isLinked(node, "loras")];
+  const words = isCounted ? "The number of rows is wired: only that many run" : "+ Add LoRA";
+  if (add.textContent !== words) add.textContent = words;
+  add.disabled = rows.length >= MOST_ROWS || isCounted;
   const [before, height] = [table.height, lines * LINE + MARGIN];
   table.height = height;
   if (height !== before) fitHeight(node, height < before);
@@ -170,7 +171,7 @@ app.registerExtension({
     const box = element("div", "font:12px sans-serif;color:var(--input-text)");
     box.className = "weightlift-rows";
     box.addEventListener("pointerdown", (event) => event.stopPropagation());
-    const add = button("+ Add LoRA", "add a row", () => {
+    const add = button("", "add a row", () => {
       reorder(node, Array.from({ length: countOf(node) + 1 }, (_, index) => index + 1));
       update(node);
       recordEdit();

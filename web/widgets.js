@@ -1,7 +1,7 @@
 // What the editor leaves undone for our nodes' widgets.
 import { app } from "../../scripts/app.js";
 import { applyTextReplacements } from "../../scripts/utils.js";
-import { after, fitHeight, isLinked, isOurs, keepUpToDate, ourNodes, widgetOf } from "./common.js";
+import { after, fitHeight, isLinked, isOurs, keepUpToDate, ourNodes, ownHeight, widgetOf } from "./common.js";
 
 // An advanced input is folded while it has its default and no link, so nothing that applies is out of sight. The table
 // shows the LoRA rows, so their own inputs are on the node only for a link, and otherwise in the side panel.
@@ -48,7 +48,10 @@ app.registerExtension({
     node.getLayoutWidgets = () => node.widgets?.filter((w) => node.isWidgetVisible(w) || isLinked(node, w.name)) ?? [];
     node.weightliftFold = () => fold(node);
     after(node, "onConfigure", node.weightliftFold);
-    after(node, "onSerialize", node.weightliftFold);
+    after(node, "onSerialize", (saved) => {
+      fold(node);
+      saved.size = [node.size[0], ownHeight(node)];
+    });
     for (const widget of node.widgets ?? []) {
       // The editor would round a size to its arrows' step.
       if (widget.name.endsWith("_gb")) Object.assign(widget.options, { precision: 3, round: 0.001 });

@@ -115,9 +115,7 @@ def test_in_a_subgraph_values_show_and_reports_follow_failure_and_undo(page):
     commit(page)
     assert queue(page) == "execution_error"
     expect_report(page, STACK, "names no block", INSIDE)
-    for _ in range(3):  # the editor also undoes a node's growing for its report
-        if inputs_of(page)["loras.blocks_1"]:
-            command(page, "Comfy.Undo")
+    command(page, "Comfy.Undo")
     assert inputs_of(page)["loras.blocks_1"] == ""
     expect_report(page, LOAD, "wan.safetensors: Wan", INSIDE)
 

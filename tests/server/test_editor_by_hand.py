@@ -70,7 +70,8 @@ def refused(page):
 
 def test_a_typed_strength_is_what_the_keys_queue_and_save(editor, page, request):
     fill_rows(page, FILES[:1])
-    write(page, "strength 1", "0.35")
+    write(page, "strength 1", "0.351")
+    assert rows_of(page, "strength", "clip_strength") == [(0.351, 0.351)]
     page.keyboard.press("Control+Enter")
     expect_report(page, STACK, r"x0\.35")
 
@@ -86,6 +87,22 @@ def test_a_typed_strength_is_what_the_keys_queue_and_save(editor, page, request)
         (saved,) = (node for node in json.loads(sent.value.post_data)["nodes"] if node["type"] == STACK)
         assert saved["widgets_values"][2:4] == [strength, strength]
         page.wait_for_timeout(500)
+
+
+def test_one_undo_takes_back_one_edit_also_after_a_run(page, request):
+    fill_rows(page, FILES[:1])
+    control(page, "on 1").click()
+    page.keyboard.press("Control+z")
+    expect(control(page, "on 1")).to_be_checked()
+    write(page, "strength 1", "0.5")
+    if request.node.callspec.id != "pinned-Nodes 2.0":  # that one sets a node's size itself, and takes it for an edit
+        page.keyboard.press("Control+Enter")
+        expect_report(page, STACK, r"x0\.50")
+    for keys, strength in (("Control+z", "1"), ("Control+Shift+z", "0.5")):
+        page.wait_for_timeout(500)
+        page.mouse.click(900, 800)
+        page.keyboard.press(keys)
+        expect(control(page, "strength 1")).to_have_value(strength)
 
 
 def test_a_click_after_typing_acts_and_a_comma_is_a_point(page):
@@ -116,6 +133,7 @@ def test_a_wired_row_says_so_moves_with_its_link_and_keeps_it_in_a_subgraph(page
     wire(page, "loras.end_3", 1)
     expect(control(page, "strength 2")).to_have_value("wired")
     expect(page.get_by_text("end wired")).to_be_visible()
+    expect(page.get_by_text("CLIP strength 1", exact=True)).to_be_visible()  # it does not follow the link
     control(page, "move row 2 up").click()
     assert wired(page) == {"loras.strength_1": 0.25, "loras.end_3": 1}
     control(page, "remove row 2").click()
@@ -152,6 +170,24 @@ def test_a_number_is_dragged_to_the_input_that_a_row_adds(page):
     page.mouse.up()
     expect(control(page, "strength 2")).to_have_value("wired")
     assert list(wired(page)) == ["loras.strength_2"]
+
+
+def test_a_subgraph_shows_a_rows_input_after_a_move_and_the_table_says_that_its_count_is_wired(page):
+    fill_rows(page)
+    page.evaluate(f"void app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('{STACK}')))")
+    outer = "app.rootGraph.nodes.find((node) => node.subgraph)"
+    page.evaluate(f"app.canvas.openSubgraph({INSIDE}, {outer})")
+    promote = f"""(name) => {{ const stack = {INSIDE}.findNodesByType('{STACK}')[0];
+      {INSIDE}.inputNode.emptySlot.connect(stack.inputs[stack.findInputSlot(name)], stack) }}"""
+    control(page, "more for row 2").click()
+    control(page, "add an input for row 2").select_option("strength")
+    page.evaluate(promote, "loras.strength_2")
+    control(page, "move row 2 up").click()
+    expect(control(page, "strength 1")).to_have_value("wired")
+    assert page.evaluate(f"{outer}.widgets.map((w) => {outer}.isWidgetVisible(w))") == [True]
+    page.evaluate(promote, "loras")
+    expect(page.get_by_text("The number of rows is wired")).to_be_visible()
+    expect(control(page, "remove row 1")).to_be_disabled()
 
 
 def test_a_link_stays_when_its_number_goes_into_the_subgraph_too(page):
