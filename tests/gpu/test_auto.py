@@ -107,7 +107,7 @@ def test_fp32_goes_to_16_bits_only_where_the_size_needs_that():
     assert 19e6 < small.model_size() <= 20e6
     assert "to 16 bits" in report
     assert torch.equal(gpu.sample(small), gpu.sample(model))  # its values are those of bf16
-    assert "nothing is rounded (25.8 MB)" in optimized(model, size_gb=0.1)[1]
+    assert f"nothing is rounded ({model.model_size() / 1e6:.1f} MB)" in optimized(model, size_gb=0.1)[1]
 
 
 def test_int8_stays_int8_under_auto_and_under_the_fp8_default(on):
