@@ -62,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--size-gb", type=float, default=0.0, metavar="GB", help="fit this size, with no layer below any --format"
     )
     bake.add_argument("--layout", choices=_LAYOUTS, help="whose tensor names to write (default for one file: comfy)")
-    bake.add_argument("--calibration", metavar="FILE", help="round 4- and 6-bit formats with error feedback from this")
+    bake.add_argument("--calibration", metavar="FILE", help="round more exactly, with error feedback from this")
     merge = commands.add_parser("merge-loras", help="write LoRAs as one: merged, converted or made smaller")
     merge.add_argument("source", metavar="MODEL", help="the model that they are for; usually only its headers are read")
     merge.add_argument("--lora", action="append", required=True, metavar="FILE[:STRENGTH]", help="may be repeated")

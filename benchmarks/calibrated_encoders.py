@@ -55,7 +55,7 @@ def errors(repository: str) -> dict[str, dict[str, float]]:
         return {name: rounded.percent(output, expected[name]) for name, output in outputs(model).items()}
 
     expected, found = outputs(exact), {}
-    formats = ("nvfp4", "w4a8", "w6a8")
+    formats = ("nvfp4", "w4a8", "w6a8", "int8_convrot")
     for format in (*formats, *(("Q4_0", "Q5_0") if importlib.util.find_spec("gguf") else ())):
         found[format] = judged(rounded.by_peer(exact, format))
     for subject, inputs in subjects.items():
@@ -87,6 +87,6 @@ def rows(folder: Path) -> Iterator[Row]:
                 f"{on} {error:.2f}% ({rounded.decibels(error, found[format][on])})" for on, error in by_inputs.items()
             )
             print(name, way, *gains, sep="; ", flush=True)
-            target = _THREE_DB if repository == _T5 and format != "w6a8" else None
+            target = _THREE_DB if repository == _T5 and format in ("nvfp4", "w4a8") else None
             for on, error in by_inputs.items() if way.endswith("calibrated") else ():
                 yield Row(f"{name} in {way}, on {on}", error, found[format][on], "%", rounded.PEER, within=target)

@@ -15,7 +15,7 @@ from torch import nn
 
 _REPOSITORY = "google/ddpm-cifar10-32"
 _STEPS, _SEEDS, _CALIBRATION_SEEDS = 10, range(32), range(1000, 1008)
-_FORMATS = ("nvfp4", "w4a8", "w6a8")
+_FORMATS = ("nvfp4", "w4a8", "w6a8", "int8_convrot")
 
 
 class _AsMatrix(nn.Module):

@@ -73,7 +73,7 @@ def by_format(folder: str) -> dict[str, dict[str, list[float]]]:
         sizes = [formats[name].model_size() / 1e9 for name in ("nvfp4", "int8_convrot")]
         halfway = partial(studio.optimized, "nvfp4", size_gb=fmean(sizes))
         others = {
-            "nvfp4, calibrated": studio.optimized("nvfp4", calibration=probed),
+            **{f"{name}, calibrated": studio.optimized(name, calibration=probed) for name in ("int8_convrot", "nvfp4")},
             "halfway to 8 bits, calibrated": halfway(calibration=unprobed),
             "halfway to 8 bits, probed": halfway(calibration=probed),
             **{f"the LoRA at {strength}": studio.with_lora(studio.model, strength) for strength in (0.1, 1.0)},

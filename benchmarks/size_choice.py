@@ -49,9 +49,9 @@ def decibels(repository: str, kind: str, format: str) -> dict[str, dict[str, lis
     narrow, eight_bits = _planned(exact, format), _planned(exact, _WIDE)
     costs = {name: eight_bits[name][1] - own[1] for name, own in narrow.items() if own[0] == format}
     # Rounding a layer does not depend on the others, so each is rounded once and the mixes are put together.
-    plain, fed, wide = (
-        rounded.linear_layers(rounded.by_us(exact, own, calibration=given))
-        for own, given in ((format, None), (format, calibration), (_WIDE, None))
+    plain, fed = (
+        {own: rounded.linear_layers(rounded.by_us(exact, own, calibration=given)) for own in (format, _WIDE)}
+        for given in (None, calibration)
     )
     mix = copy.deepcopy(exact)
 
@@ -69,8 +69,8 @@ def decibels(repository: str, kind: str, format: str) -> dict[str, dict[str, lis
         pair = (own if inputs is None else own @ inputs.T for own in (found, weights[name]))
         return rounded.percent(*pair) ** 2
 
-    on_outputs = {name: squared(name, fed[name].weight, calibration.layers[name].moments.sketch) for name in costs}
-    on_weights = {name: squared(name, plain[name].weight) for name in costs}
+    on_outputs = {n: squared(n, fed[format][n].weight, calibration.layers[n].moments.sketch) for n in costs}
+    on_weights = {n: squared(n, plain[format][n].weight) for n in costs}
     expected, found = outputs(exact), dict[str, dict[str, list[float]]]()
     for share in _SHARES:
         spare = round(share * sum(costs.values()))
@@ -82,9 +82,9 @@ def decibels(repository: str, kind: str, format: str) -> dict[str, dict[str, lis
             "the rule": (plain, ruled),
             "each weight's error": (plain, _greedy(on_weights, costs, sum(costs[name] for name in ruled))),
         }
-        for way, (floor, raised) in ways.items():
+        for way, (layers, raised) in ways.items():
             for name in weights:
-                mix.set_submodule(name, (wide if name in raised else floor)[name])
+                mix.set_submodule(name, layers[_WIDE if name in raised else format][name])
             for on, output in outputs(mix).items():
                 snr = 40 - 20 * math.log10(rounded.percent(output, expected[on]))
                 found.setdefault(way, {}).setdefault(on, []).append(snr)

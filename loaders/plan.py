@@ -181,7 +181,8 @@ class Step:
 
     def identity(self) -> object:
         options = self.options or None
-        rounding = options, self.max_error > 0, self.moments.digest if self.moments and self.calibrated else None
+        calibration = (self.moments.digest, self.feedback) if self.moments and self.calibrated else None
+        rounding = options, self.max_error > 0, calibration
         return self.name, self.source.identity(), self.patches, self.spec, self.codec, rounding
 
 
@@ -398,7 +399,7 @@ def _calibration_notes(steps: Sequence[Step], policy: Policy) -> list[str]:
     if not (policy.calibration and policy.codec):
         return []
     if not policy.codec.takes_feedback:
-        return [f"the calibration does not improve {policy.codec.name}; it is for 4 and 6 bits"]
+        return [f"the calibration does not improve {policy.codec.name}; it is for int8_convrot, and for 4 and 6 bits"]
     plain = [s for s in steps if s.action == "quantize" and s.codec and s.codec.takes_feedback and not s.feedback]
     causes = {
         "too few inputs": [step.name for step in plain if step.moments],

@@ -61,7 +61,7 @@ def _output(
         lines.append("most layers have too few inputs: chain more prompts, or use a larger latent")
     if any(record.width < record.columns for record in whole.records):
         lines.append("it was cut down to fit memory_gb; with more, the result is a little more exact")
-    lines.append(f"connect it to the calibration input of {user}, for 4 or 6 bits")
+    lines.append(f"connect it to the calibration input of {user}, for auto, int8_convrot, or 4 or 6 bits")
     return report.output(whole, lines=lines)
 
 
@@ -71,7 +71,7 @@ class Calibrate(io.ComfyNode):
         return schema(
             "WeightliftCalibrate",
             "Calibrate",
-            description="Records the model's inputs in a short run, so that FP8 Optimize rounds 4 and 6 bits better.",
+            description="Records the model's inputs in a short run, so that FP8 Optimize rounds it with less error.",
             search_aliases=_ALIASES,
             inputs=[
                 io.Model.Input("model", tooltip="The model with its LoRAs, before FP8 Optimize. It may be offloaded."),

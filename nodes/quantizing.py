@@ -70,7 +70,7 @@ def inputs() -> list[io.Input]:
             round=False,
         ),
         CALIBRATION.Input(
-            "calibration", optional=True, tooltip="From Calibrate. With it, 4 and 6 bits are more exact."
+            "calibration", optional=True, tooltip="From Calibrate. With it, int8_convrot, 4 and 6 bits are more exact."
         ),
     ]
 

@@ -33,7 +33,7 @@ class Recipe:
     With `strict`, a LoRA that does not apply in full is refused. A layer whose error is over `max_error` percent
     stays in full precision. With `size_gb`, the result is at most that size, and `format` is the floor;
     without one, or with `auto`, it is the most exact mix of that size that ComfyUI 0.30.0 reads.
-    With a `calibration`, or the path of one, 4- and 6-bit formats are rounded with error feedback.
+    With a `calibration`, or the path of one, int8 convrot and the 4- and 6-bit formats are rounded with error feedback.
     Without `format`, a GGUF's quantized layers get the narrowest formats that keep their error, unless `dtype` is set.
     """
 

@@ -49,7 +49,7 @@ class Grid:
     group: int
     scale_dtype: torch.dtype
     scale_factors: tuple[float, ...]
-    """The scales worth trying, as multiples of the one that just spans a group."""
+    """The scales worth trying, as multiples of the one that just spans a group. With none, groups have no scale."""
     rotation: int = 1
     largest_whole: int = 0
     """If a scaled level is rounded to a whole number, the largest."""

@@ -8,9 +8,9 @@ import torch
 
 from ..checkpoint.spec import Spec
 from . import kitchen
-from .codec import DATA, SCALE, SMALLEST_SCALE, Codec, Parts, Rounding, check_shapes
+from .codec import DATA, SCALE, SMALLEST_SCALE, Codec, Grid, Parts, Rounding, check_shapes
 from .grid import packed
-from .int8 import INT8
+from .int8 import INT8, LARGEST
 from .scaled import finite
 
 
@@ -23,6 +23,7 @@ class ConvRot(Codec):
     always_fast = True
     host_ignores_exact_matmul = True
     host_looks_up_rows = True
+    takes_feedback = True
 
     def recognise(self, stored: Mapping[str, Spec], options: Mapping[str, Any]) -> Codec | None:
         if options.get("format") != self.host_name or not options.get("convrot"):
@@ -69,6 +70,14 @@ class ConvRot(Codec):
     def decode(self, parts: Parts, out: torch.Tensor) -> torch.Tensor:
         return out.copy_(kitchen.rotated(INT8.decode(parts, out), self.group))
 
+    def grid(self, parts: Parts) -> Grid:
+        """A row keeps its scale, so a group is only the columns that are rounded between two matrix products."""
+        levels = torch.arange(-LARGEST, LARGEST + 1, dtype=torch.float32, device=parts[SCALE].device)
+        return Grid(parts[SCALE].flatten(), levels, min(self.group, 16), torch.float32, (), self.group)
+
+    def store(self, indices: torch.Tensor, scales: torch.Tensor, out: Parts) -> None:
+        out[DATA].copy_((indices - LARGEST).view(self.dtype))
+
     def unpack(self, name: str, stored: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return INT8.unpack(name, stored, shape)
 
@@ -85,6 +94,7 @@ class ConvRot4(ConvRot):
 
     known_options = ("convrot", "linear_dtype")
     host_looks_up_rows = False
+    takes_feedback = False
 
     def recognise(self, stored: Mapping[str, Spec], options: Mapping[str, Any]) -> Codec | None:
         found = replace(self, linear_dtype=str(options.get("linear_dtype", self.linear_dtype)))

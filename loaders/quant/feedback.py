@@ -75,6 +75,8 @@ def _nearest(values: torch.Tensor, scale: torch.Tensor, grid: Grid) -> tuple[tor
 
 def _best_scale(group: torch.Tensor, importance: torch.Tensor, grid: Grid) -> torch.Tensor:
     """Of a few scales near the one that just spans each row's group, the one with the least error."""
+    if not grid.scale_factors:
+        return torch.ones_like(group[:, 0])
     spanning = group.abs().amax(1, keepdim=True) / grid.levels[-1]
     tried = torch.stack([spanning * factor for factor in grid.scale_factors])
     tried = tried.clamp_(max=torch.finfo(grid.scale_dtype).max).to(grid.scale_dtype).float()

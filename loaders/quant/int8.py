@@ -6,7 +6,7 @@ from ..checkpoint.spec import Spec
 from .codec import DATA, SCALE, SMALLEST_SCALE, Parts, Rounding
 from .scaled import Scaled
 
-_LARGEST = 127
+LARGEST = 127
 
 
 class Int8(Scaled):
@@ -23,11 +23,11 @@ class Int8(Scaled):
 
     def encode(self, values: torch.Tensor, out: Parts, rounding: Rounding) -> None:
         amax = torch.maximum(values.amax(1, keepdim=True), values.amin(1, keepdim=True).neg_())
-        values.div_(out[SCALE].copy_(amax).div_(_LARGEST).clamp_(min=SMALLEST_SCALE))
+        values.div_(out[SCALE].copy_(amax).div_(LARGEST).clamp_(min=SMALLEST_SCALE))
         if rounding.noise is None:
             out[DATA].copy_(values.round_())
         else:
-            out[DATA].copy_(values.add_(rounding.noise).floor_().clamp_(-_LARGEST, _LARGEST))
+            out[DATA].copy_(values.add_(rounding.noise).floor_().clamp_(-LARGEST, LARGEST))
 
 
 INT8 = Int8("int8", "int8_tensorwise", torch.int8)

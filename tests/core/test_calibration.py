@@ -70,14 +70,14 @@ def test_the_blocks_are_those_of_the_second_moment_of_what_was_not_kept_aside(co
         assert answers.error(record.blocks[start : start + width, : len(block)], block) < 1e-5
 
 
-@settings(max_examples=12)
+@pytest.mark.parametrize("format", ["nvfp4", "w4a8", "w6a8", "int8_convrot"])
+@settings(max_examples=5)
 @given(
-    format=st.sampled_from(["nvfp4", "w4a8", "w6a8"]),
     columns=st.sampled_from([192, 256, 768]),
     width=st.sampled_from([128, 512, 4096]),
 )
 def test_feedback_lowers_a_layers_output_error_on_unseen_inputs_as_much_as_the_report_says(format, columns, width):
-    columns = columns if format == "nvfp4" else max(columns, 256)
+    columns = columns if format in ("nvfp4", "int8_convrot") else max(columns, 256)
     model = one_layer(48, columns)
     made = recorded(model, correlated(1000, columns, 1), bytes_for(columns, width) / 1e9)
     exact, unseen = model.get_submodule(NAME).weight.double(), correlated(500, columns, 2).double()
@@ -94,7 +94,7 @@ def test_feedback_lowers_a_layers_output_error_on_unseen_inputs_as_much_as_the_r
     assert list(said) == pytest.approx([100 * before, 100 * after], rel=0.15)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "w4a8"])
+@pytest.mark.parametrize("format", ["nvfp4", "w4a8", "int8_convrot"])
 def test_it_rounds_after_the_loras_and_the_same_each_time(calibration, format):
     merged = answers.merged(WEIGHTS, (LORA, 1.0))
     plain, fed, again = (
@@ -104,6 +104,31 @@ def test_it_rounds_after_the_loras_and_the_same_each_time(calibration, format):
     assert_same(again, fed)
     before, after = (output_error(kitchen.decoded(own), merged) for own in (plain, fed))
     assert after < 0.7 * before < output_error(WEIGHTS, merged) / 2
+
+
+def test_layers_in_int8_get_feedback_when_they_are_raised_or_too_narrow_for_4_bits():
+    for columns, size_gb in ((256, 0.00015), (192, 0)):
+        model = one_layer(480, columns)
+        made, unseen = recorded(model, correlated(1000, columns, 1)), correlated(500, columns, 2).double()
+        expected, errors = unseen @ model.get_submodule(NAME).weight.double().T, []
+        for own in (None, made):
+            found = dict(Recipe(model.state_dict(), format="w4a8", size_gb=size_gb, calibration=own).stream())
+            assert kitchen.options_of(found, f"{NAME}.weight")["format"] == "int8_tensorwise"
+            errors.append(answers.error(unseen @ kitchen.decoded(found)[f"{NAME}.weight"].double().T, expected))
+        assert errors[1] < 0.7 * errors[0]
+
+
+def test_feedback_in_int8_keeps_a_row_of_zeros_and_never_wraps_around():
+    model = one_layer(48, 256)
+    weight = model.get_submodule(NAME).weight
+    weight[0], weight[1:] = 0, 0.01 * weight[1:] + torch.eye(256)[:47]  # rotated, nearly every value is at the limit
+    plain, fed = (
+        dict(Recipe(model.state_dict(), format="int8_convrot", calibration=own).stream())
+        for own in (None, recorded(model, correlated(1000, 256, 1)))
+    )
+    codes, decoded = fed[f"{NAME}.weight"], kitchen.decoded(fed)[f"{NAME}.weight"]
+    assert not torch.equal(codes, plain[f"{NAME}.weight"]) and (codes.min(), codes.max()) == (-127, 127)
+    assert not decoded[0].any() and answers.error(decoded, weight) < 0.02
 
 
 class Shared(nn.Module):

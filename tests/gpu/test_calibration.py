@@ -40,7 +40,7 @@ def test_an_int8_model_is_rounded_better_with_its_calibration():
 
 @pytest.mark.counted
 @pytest.mark.vram("dynamic")
-@pytest.mark.parametrize("format", ["nvfp4", "w4a8", "w6a8"])
+@pytest.mark.parametrize("format", ["nvfp4", "w4a8", "w6a8", "int8_convrot"])
 def test_host_waits_do_not_grow_with_a_layers_width_and_the_result_is_the_cpus(format):
     waits = []
     for columns in (256, 256, 1024):  # the first also uploads the format's tables
