@@ -97,7 +97,8 @@ def test_the_error_limit_is_met_first_and_then_the_size():
 def test_load_into_keeps_to_it():
     size = {"width": 256, "depth": 2}
     model = toy.empty(**size)
-    assert "1 layer in 8 bits" in load_into(model, Recipe(toy.weights(**size), format="w4a8", size_gb=0.002))
+    report = load_into(model, Recipe(toy.weights(**size), format="w4a8", size_gb=0.002))
+    assert "size_gb left room for 7 layers in 16 bits, 1 layer in 8 bits;" in report
     assert 1.8e6 < sum(tensor.nbytes for tensor in model.state_dict().values()) <= 2.0e6
 
 
